@@ -1,0 +1,35 @@
+"""Liger Kernel. Its backwards are told to leave the incoming gradient alone, which moves the same bytes."""
+
+from functools import partial
+
+from torch import Tensor
+
+from fusechain.bench.case import Call
+from fusechain.bench.peers import load, peer
+from fusechain.bench.reference import EPS
+
+liger = partial(peer, "liger", widths=range(65537))
+
+
+def _apply(path: str, *args: object) -> Call:
+    return partial(load(f"liger_kernel.ops.{path}").apply, *args)
+
+
+@liger()
+def rms_norm(x: Tensor, weight: Tensor) -> Call:
+    return _apply("rms_norm.LigerRMSNormFunction", x, weight, EPS, 0.0, "llama", False)
+
+
+@liger()
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Call:
+    return _apply("fused_add_rms_norm.LigerFusedAddRMSNormFunction", x, residual, weight, EPS, 0.0, "llama", False)
+
+
+@liger()
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Call:
+    return _apply("layer_norm.LigerLayerNormFunction", x, weight, bias, EPS)
+
+
+@liger()
+def swiglu(x: Tensor) -> Call:
+    return _apply("swiglu.LigerFusedGateUpSiLUMulFunction", x, False)

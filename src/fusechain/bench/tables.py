@@ -1,0 +1,167 @@
+"""A report as tables, for the terminal or as Markdown."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from fusechain.bench import targets
+from fusechain.bench.case import COPY, EAGER, LIBRARIES, OURS, OURS_IN_PLACE
+from fusechain.bench.host import YARDSTICK
+from fusechain.bench.record import Report, Row
+
+Cells = dict[str, str]
+LEFT_ALIGNED = ("case", "best peer", "misses")
+NO_GPU = (
+    "No GPU was found, so nothing was timed. Results were checked at small sizes on the PyTorch path, which runs no "
+    "kernel. Launches and bytes are counted at full size, for forward cases."
+)
+LEGEND = (
+    "compile: the better of torch.compile's default and emulate_precision_casts. "
+    "vs: its time over ours, so above 1 fusechain is faster. "
+    "A peer marked * works in place, and is compared with our in-place form. "
+    "equal bits: the share of our values that equal eager PyTorch's."
+)
+
+
+def render(report: Report, *, markdown: bool = False) -> str:
+    blocks = [", ".join(f"{name} {value}" for name, value in report.machine.items())]
+    for title, cells_of in TABLES if "GPU" in report.machine else [("Without a GPU", _offline)]:
+        rows = [{"case": row.name, **cells} for row in report.rows if (cells := cells_of(row))]
+        if rows:
+            blocks += [f"### {title}" if markdown else title, _table(rows, markdown)]
+    return "\n\n".join([*blocks, *_notes(report)])
+
+
+def _gpu_time(row: Row) -> Cells:
+    times = row.valid(row.gpu_us)
+    if not times:
+        return {}
+    return {
+        "MB": _megabytes(row.bytes_moved),
+        "copy": _time(times.get(COPY)),
+        "eager": _time(times.get(EAGER)),
+        **_contest(row, row.gpu_us),
+        "of copy": _format(targets.copy_share(row), ".1%"),
+        "vs peer": _ratio(targets.duels(row, times, LIBRARIES)),
+        "vs compile": _ratio(targets.duels(row, times, targets.COMPILERS)),
+        "equal bits": _equal_bits(row),
+        "misses": _misses(row, "copy", "peer", "compile", "chain"),
+    }
+
+
+def _behind_matmul(row: Row) -> Cells:
+    times = row.behind_matmul_us
+    return {"copy": _time(times.get(COPY)), **_contest(row, times), "misses": _misses(row, "matmul")} if times else {}
+
+
+def _host_time(row: Row) -> Cells:
+    if not row.host_us:
+        return {}
+    return {
+        YARDSTICK: _time(row.host_us[YARDSTICK]),
+        **_contest(row, row.host_us),
+        "allowed": _time(targets.host_allowance(row)),
+        "new row count": _format(row.new_rows_us, "+.1f"),
+        "misses": _misses(row, "host", "rows"),
+    }
+
+
+def _first_call(row: Row) -> Cells:
+    if row.cold_call_s is None:
+        return {}
+    return {
+        "cold cache": _format(row.cold_call_s, ".3f"),
+        "disk cache": _format(row.cached_call_s, ".3f"),
+        "misses": _misses(row, "cold", "cached"),
+    }
+
+
+def _offline(row: Row) -> Cells:
+    return {
+        "result": "failed" if row.failures else "right" if row.equal_bits else "",
+        "equal bits": _equal_bits(row),
+        "launches": _format(row.launches, "d"),
+        "eager launches": _format(row.eager_launches, "d"),
+        "MB": _megabytes(row.bytes_moved),
+        "eager MB": _megabytes(row.eager_bytes),
+        "compiles for H100": "yes" if row.compiled else "",
+    }
+
+
+TABLES: list[tuple[str, Callable[[Row], Cells]]] = [
+    ("GPU time, µs", _gpu_time),
+    ("GPU time behind a small matrix product, µs", _behind_matmul),
+    ("Host time per eager call, µs", _host_time),
+    ("First call, s", _first_call),
+]
+
+
+def _contest(row: Row, times: dict[str, float]) -> Cells:
+    times = row.valid(times)
+    peers = [duel[0] for duel in targets.duels(row, times, LIBRARIES)]
+    best = next(iter(peers or sorted(times.keys() & LIBRARIES, key=times.__getitem__)), None)
+    return {
+        "compile": _time(min((times[name] for name in targets.COMPILERS if name in times), default=None)),
+        "best peer": f"{best}{'*' * (best in row.in_place)} {_time(times[best])}" if best else "",
+        "fusechain": "failed" if OURS in row.failures else _time(times.get(OURS)),
+        "in place": "failed" if OURS_IN_PLACE in row.failures else _time(times.get(OURS_IN_PLACE)),
+    }
+
+
+def _notes(report: Report) -> Iterator[str]:
+    if report.import_s is not None:
+        verdict = f", and misses its target of {targets.IMPORT_S} s" if report.import_s >= targets.IMPORT_S else ""
+        yield f"`import fusechain` adds {report.import_s:.3f} s to `import torch`{verdict}."
+    if "GPU" not in report.machine:
+        yield NO_GPU if "triton" in report.machine else f"{NO_GPU} Triton is not installed, so nothing was compiled."
+    elif any(row.gpu_us or row.host_us for row in report.rows):
+        yield LEGEND
+    missed = {name for row in report.rows for name in targets.misses(row)}
+    if missed:
+        yield "Missed targets, which are set for an H100:"
+        yield "\n".join(f"- {name}: {meaning}" for name, meaning in targets.MEANINGS.items() if name in missed)
+    failures: dict[tuple[str, str], list[str]] = {}
+    for row in report.rows:
+        for failure in row.failures.items():
+            failures.setdefault(failure, []).append(row.name)
+    if failures:
+        yield "Failures:"
+        yield "\n".join(f"- {who} in {', '.join(cases)}: {why}" for (who, why), cases in failures.items())
+
+
+def _table(rows: Sequence[Cells], markdown: bool) -> str:
+    """Columns that are empty throughout are left out."""
+    widths = {key: max(len(key), 3, *(len(row[key]) for row in rows)) for key in rows[0] if any(r[key] for r in rows)}
+
+    def line(cells: Cells) -> str:
+        padded = [format(cells[key], f"{'<' if key in LEFT_ALIGNED else '>'}{width}") for key, width in widths.items()]
+        return f"| {' | '.join(padded)} |" if markdown else "  ".join(padded).rstrip()
+
+    rule = {key: "-" * (n - 1) + (":" if markdown and key not in LEFT_ALIGNED else "-") for key, n in widths.items()}
+    return "\n".join(map(line, [{key: key for key in widths}, rule, *rows]))
+
+
+def _format(value: float | None, spec: str) -> str:
+    return "" if value is None else format(value, spec)
+
+
+def _time(value: float | None) -> str:
+    return _format(value, ".2f" if (value or 0) < 10 else ".1f")
+
+
+def _megabytes(count: int | None) -> str:
+    return "" if count is None else _time(count / 1e6)
+
+
+def _ratio(duels: Sequence[tuple[str, float, float]]) -> str:
+    return next((f"{theirs / ours:.2f}" for _, theirs, ours in duels), "")
+
+
+def _equal_bits(row: Row) -> str:
+    share = row.equal_bits.get(OURS)
+    if share is None:
+        return ""
+    return "100%" if share == 1 else f"{math.floor(share * 1e6) / 1e6:.4%}"  # Rounded down: only all is 100%.
+
+
+def _misses(row: Row, *names: str) -> str:
+    return " ".join(name for name in targets.misses(row) if name in names)

@@ -1,0 +1,79 @@
+"""The speed that fusechain aims for on an H100, and which of those aims a measured row misses."""
+
+from collections.abc import Container
+
+from fusechain.bench.case import COMPILE, COMPILE_CASTS, COPY, LIBRARIES, OURS, OURS_IN_PLACE
+from fusechain.bench.host import YARDSTICK
+from fusechain.bench.record import Row
+
+COPY_SHARE, AWKWARD_COPY_SHARE, BACKWARD_COPY_SHARE = 0.97, 0.85, 0.90
+WIDEST_ORDINARY_ROW = 32768
+LARGE_PEER_LEAD, PEER_LEAD, COMPILE_LEAD = 1.02, 1.03, 1.05
+SMALL_LEAD_US = 0.2
+RESOLUTION_US = 0.05  # A difference of two times is this uncertain, so a smaller lead is a tie.
+LONG_CHAIN, LONG_CHAIN_SPEEDUP = 3, 1.5
+HOST_US_PER_OPERAND, HOST_US_PER_RESULT, NEW_ROWS_US = 1, 3, 10
+COLD_CALL_S, CACHED_CALL_S, IMPORT_S = 0.5, 0.1, 0.1
+
+COMPILERS = (COMPILE, COMPILE_CASTS)
+MEANINGS = {
+    "copy": f"under {COPY_SHARE:.0%} of copy speed ({AWKWARD_COPY_SHARE:.0%} at odd or very wide rows, "
+    f"{BACKWARD_COPY_SHARE:.0%} with a backward)",
+    "peer": f"a peer is over {LARGE_PEER_LEAD - 1:.0%} faster ({PEER_LEAD - 1:.0%} with a backward; "
+    f"{PEER_LEAD - 1:.0%} and {SMALL_LEAD_US} µs if not large)",
+    "compile": f"torch.compile is over {COMPILE_LEAD - 1:.0%} and {SMALL_LEAD_US} µs faster",
+    "chain": f"a small chain of {LONG_CHAIN} or more operations is not {LONG_CHAIN_SPEEDUP}x as fast as torch.compile",
+    "matmul": "behind a matrix product, a peer or torch.compile is ahead",
+    "host": f"slower than {YARDSTICK} plus {HOST_US_PER_OPERAND} µs per further operand "
+    f"and {HOST_US_PER_RESULT} µs per further result",
+    "rows": f"a new row count adds {NEW_ROWS_US} µs or more",
+    "cold": f"the first call takes {COLD_CALL_S} s or more per chain (a backward is a second chain)",
+    "cached": f"the first call from the disk cache takes {CACHED_CALL_S} s or more per chain",
+}
+
+
+def duels(row: Row, times: dict[str, float], rivals: Container[str]) -> list[tuple[str, float, float]]:
+    """(rival, its time, our time in the same form, in place or not), with the rival that we lead least first."""
+    times = row.valid(times)
+    forms = {name: OURS_IN_PLACE if name in row.in_place else OURS for name in times if name in rivals}
+    found = [(name, times[name], times[form]) for name, form in forms.items() if form in times]
+    return sorted(found, key=lambda duel: duel[1] - duel[2])
+
+
+def copy_share(row: Row) -> float | None:
+    return next((copy / ours for _, copy, ours in duels(row, row.gpu_us, [COPY])), None)
+
+
+def host_allowance(row: Row) -> float | None:
+    if YARDSTICK not in row.host_us:
+        return None
+    further = HOST_US_PER_OPERAND * max(row.operands - 2, 0) + HOST_US_PER_RESULT * max(row.results - 1, 0)
+    return row.host_us[YARDSTICK] + further
+
+
+def misses(row: Row) -> list[str]:
+    """The keys of MEANINGS that apply. What wasn't measured isn't missed."""
+
+    def trails(times: dict[str, float], rivals: Container[str], factor: float, slack: float = 0) -> bool:
+        return any(ours > max(theirs * factor, theirs + slack) for _, theirs, ours in duels(row, times, rivals))
+
+    is_large, is_small = row.kind == "large", row.kind == "small"
+    is_awkward = row.width % 8 != 0 or row.width > WIDEST_ORDINARY_ROW
+    least_share = BACKWARD_COPY_SHARE if row.backward else AWKWARD_COPY_SHARE if is_awkward else COPY_SHARE
+    peer_lead = LARGE_PEER_LEAD if is_large and not row.backward else PEER_LEAD
+    share, allowance = copy_share(row), host_allowance(row)
+    chains = 2 if row.backward else 1
+    missed = {
+        "copy": is_large and share is not None and share < least_share,
+        "peer": trails(row.gpu_us, LIBRARIES, peer_lead, SMALL_LEAD_US),
+        "compile": trails(row.gpu_us, COMPILERS, COMPILE_LEAD, SMALL_LEAD_US),
+        "chain": is_small
+        and row.operations >= LONG_CHAIN
+        and any(theirs < ours * LONG_CHAIN_SPEEDUP for _, theirs, ours in duels(row, row.gpu_us, COMPILERS)),
+        "matmul": trails(row.behind_matmul_us, [*LIBRARIES, *COMPILERS], 1, RESOLUTION_US),
+        "host": allowance is not None and row.host_us.get(OURS, 0) > allowance,
+        "rows": (row.new_rows_us or 0) >= NEW_ROWS_US,
+        "cold": (row.cold_call_s or 0) >= COLD_CALL_S * chains,
+        "cached": (row.cached_call_s or 0) >= CACHED_CALL_S * chains,
+    }
+    return [name for name in MEANINGS if missed[name]]
