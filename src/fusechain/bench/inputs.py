@@ -1,9 +1,20 @@
 """Random inputs with the shapes and magnitudes that models have."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Rotary(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+    positions: Tensor
+
+    def packed(self) -> Tensor:
+        """The one table that serving libraries take."""
+        return torch.cat((self.cos, self.sin), -1)
 
 
 @dataclass(frozen=True)
@@ -28,3 +39,7 @@ class Draw:
         """The fp32 cosines and sines of random angles."""
         angles = torch.empty(shape, device=self.device).uniform_(-torch.pi, torch.pi)
         return angles.cos(), angles.sin()
+
+    def rotary(self, tokens: int, columns: int) -> Rotary:
+        length = max(tokens, 4096)
+        return Rotary(*self.angles(length, columns // 2), self.distinct(tokens, length))

@@ -6,6 +6,8 @@ from torch import Tensor
 
 EPS = 1e-6
 FP8 = torch.float8_e4m3fn
+GROUP_SIZE = 1024  # Mamba2: the columns that are normalised together.
+POSITION_SECTIONS = (16, 24, 24)  # Qwen-VL: the pairs that follow the frame, the row and the column.
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None) -> Tensor:
@@ -19,6 +21,11 @@ def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = No
 def swiglu_fp32(x: Tensor) -> Tensor:
     gate, up = x.float().chunk(2, -1)
     return F.silu(gate) * up
+
+
+def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.float().chunk(2, -1)
+    return torch.cat((first * cos - second * sin, first * sin + second * cos), -1).to(x.dtype)
 
 
 def rotate_neighbours(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

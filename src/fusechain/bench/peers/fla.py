@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusechain.bench.case import Call
 from fusechain.bench.peers import load, peer
-from fusechain.bench.reference import EPS
+from fusechain.bench.reference import EPS, GROUP_SIZE
 
 fla = partial(peer, "fla", widths=range(32769))
 
@@ -39,3 +39,14 @@ def l2_norm(x: Tensor) -> Call:
 @fla()
 def swiglu(x: Tensor) -> Call:
     return partial(load("fla.modules.activations.swiglu"), *x.chunk(2, -1))
+
+
+@fla()
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Call:
+    return partial(load("fla.modules.norm.fused_norm_gate.rms_norm_gated"), x, gate, weight, None, eps=EPS)
+
+
+@fla()
+def gated_group_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Call:
+    norm = load("fla.modules.norm.layernorm_gated.rmsnorm_fn")
+    return partial(norm, x, weight, None, gate, EPS, GROUP_SIZE, norm_before_gate=False)

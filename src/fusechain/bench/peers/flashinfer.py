@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusechain.bench.case import SLOW_TO_BUILD, Call
+from fusechain.bench.inputs import Rotary
 from fusechain.bench.peers import load, peer, returning, runs
 from fusechain.bench.reference import EPS, FP8
 
@@ -42,3 +43,25 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Call:
 @cuda()
 def swiglu(x: Tensor) -> Call:
     return partial(load("flashinfer.activation.silu_and_mul"), x)
+
+
+@cuda()
+def geglu(x: Tensor) -> Call:
+    return partial(load("flashinfer.activation.gelu_tanh_and_mul"), x)
+
+
+@cuda(in_place=True)
+def rope(q: Tensor, k: Tensor, rotary: Rotary) -> Call:
+    rotate = load("flashinfer.rope.apply_rope_with_cos_sin_cache_inplace")
+    operands = rotary.positions.int(), q.flatten(1), k.flatten(1), q.shape[-1], rotary.packed()
+    return returning((q, k), partial(rotate, *operands))
+
+
+@cuda(in_place=True)
+def add_rms_norm_block_fp8(x: Tensor, residual: Tensor, weight: Tensor) -> Call:
+    """It also writes the norm unquantised, and has no way to leave that out."""
+    norm = load("flashinfer.norm.fused_add_rmsnorm_fp8_block_quant")
+    tokens, width = x.shape
+    y, scale = torch.empty_like(x, dtype=FP8), x.new_empty(width // 128, tokens + -tokens % 4, dtype=torch.float32)
+    call = partial(norm, y, scale, torch.empty_like(x), x, residual, weight, EPS)
+    return returning((y, scale.t()[:tokens], residual), call)

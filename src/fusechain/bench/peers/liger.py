@@ -33,3 +33,24 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Call:
 @liger()
 def swiglu(x: Tensor) -> Call:
     return _apply("swiglu.LigerFusedGateUpSiLUMulFunction", x, False)
+
+
+@liger()
+def geglu(x: Tensor) -> Call:
+    return _apply("geglu.LigerGELUMulFunction", *(half.contiguous() for half in x.chunk(2, -1)))
+
+
+@liger()
+def squared_relu(x: Tensor) -> Call:
+    return _apply("relu_squared.LigerReLUSquaredFunction", x)
+
+
+@liger()
+def ada_rms_norm(x: Tensor, scale: Tensor, shift: Tensor) -> Call:
+    modulation = scale.contiguous(), shift.contiguous()
+    return _apply("modulated_rms_norm.LigerModulatedRMSNormFunction", x, None, *modulation, EPS, 0.0, "llama", False)
+
+
+@liger(in_place=True)
+def rope_transformers(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Call:
+    return _apply("rope.LigerRopeFunction", q, k, cos, sin)

@@ -1,13 +1,13 @@
-"""The cases, a module for each suite. A case is named ``suite/job/size``."""
+"""The cases, by suite. A case is named ``suite/job/size``."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from fusechain.bench.case import Case
-from fusechain.bench.suites import core
+from fusechain.bench.suites import attention, blocks, core, formats
 
-SUITES = {"core": core.CASES}
+SUITES = {"core": core.CASES, "chains": [*attention.CASES, *blocks.CASES, *formats.CASES]}
 
 
 def catalog() -> dict[str, Case]:
