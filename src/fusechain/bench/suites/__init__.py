@@ -5,9 +5,13 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from fusechain.bench.case import Case
-from fusechain.bench.suites import attention, blocks, core, formats
+from fusechain.bench.suites import attention, backward, blocks, core, formats
 
-SUITES = {"core": core.CASES, "chains": [*attention.CASES, *blocks.CASES, *formats.CASES]}
+SUITES = {
+    "core": core.CASES,
+    "chains": [*attention.CASES, *blocks.CASES, *formats.CASES],
+    "backward": backward.CASES,
+}
 
 
 def catalog() -> dict[str, Case]:

@@ -1,0 +1,46 @@
+"""Forward + backward of the other suites' jobs, with a gradient for every input but the rotary tables."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fusechain as fc
+from fusechain.bench.case import Job
+from fusechain.bench.peers import fla, liger, quack
+from fusechain.bench.reference import EPS
+from fusechain.bench.suites import attention, blocks, core
+
+
+def training(job: Job, **changes: Any) -> Job:
+    """Peers are named anew, since most have no backward."""
+    return replace(job, **{"backward": True, "out": None, "peers": (), **changes})
+
+
+def llama_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    row = x.to(torch.float32)
+    row = row * torch.rsqrt(row.pow(2).mean(-1, keepdim=True) + EPS)
+    return weight * row.to(x.dtype)
+
+
+RMS_NORM = training(core.RMS_NORM, peers=[liger.rms_norm, fla.rms_norm, quack.rms_norm])
+LLAMA_RMS_NORM = replace(
+    RMS_NORM, name="llama_rms_norm", reference=llama_rms_norm, ours=partial(partial, fc.fuse(llama_rms_norm))
+)
+ADD_RMS_NORM = training(
+    core.ADD_RMS_NORM, peers=[liger.add_rms_norm, fla.add_rms_norm, quack.add_rms_norm], spared_passes=2
+)
+
+CASES = [
+    *LLAMA_RMS_NORM.cases(large=[(16384, 4096)], first_call=True),
+    *RMS_NORM.cases(medium=[(2048, 2048)], large=[(524288, 128)]),
+    *ADD_RMS_NORM.cases(large=[(16384, 4096)]),
+    *training(core.LAYER_NORM, peers=[liger.layer_norm, fla.layer_norm]).cases(large=[(16384, 4096)]),
+    *training(blocks.ADD_ADA_LAYER_NORM).cases(large=[(32760, 5120)]),
+    *training(core.SWIGLU, peers=[liger.swiglu]).cases(large=[(8192, 14336)]),
+    *training(core.SEGMENTS).cases(large=[(14336, 126, 384, 5120)]),
+    *training(attention.QK_NORM_ROPE).cases(large=[attention.PREFILL], first_call=True),
+    *training(core.L2_NORM, peers=[fla.l2_norm]).cases(large=[(32768, 16, 128)]),
+]
