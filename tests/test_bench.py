@@ -47,6 +47,7 @@ def mock_gpu(patch=setattr):
     patch(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(L2_cache_size=50 * 2**20))
     patch(torch.cuda, "CUDAGraph", Graph)
     patch(torch.cuda, "Event", Event)
+    patch(torch, "mm", lambda *_, out: out)  # Slow in bf16 on a CPU.
     patch(Gpu, "device", "cpu")
     return Gpu()
 

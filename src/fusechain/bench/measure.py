@@ -92,6 +92,7 @@ class Measurer:
         return ran
 
     def _replayed(self, call: Call) -> Any:
+        self.gpu.release_memory()  # A graph can't reuse the warm-up's temporaries, and other processes need the room.
         graph = self.gpu.capture([call])
         graph.replay()
         self.gpu.synchronize()
@@ -107,7 +108,7 @@ class Measurer:
         }
         calls: dict[str, list[Call]] = {}
         if COPY in self.settings.rivals:
-            contenders = [*contenders, Contender(COPY, lambda *_: self._copy(row))]
+            contenders = [*contenders, Contender(COPY, partial(self._copy, row.bytes_moved))]
             inputs.setdefault(False, [()] * copies)
         for contender in contenders:
             with self._attempt(row, contender.name):
@@ -129,8 +130,8 @@ class Measurer:
             row.operands, row.results = host.count_tensors(case.job.ours(*inputs[False][0]))
             row.new_rows_us = host.new_rows(case, self.gpu)
 
-    def _copy(self, row: Row) -> Call:
-        source = Draw(self.gpu.device, torch.bfloat16)((row.bytes_moved or 0) // 4)
+    def _copy(self, bytes_moved: int, *_inputs: Any) -> Call:
+        source = Draw(self.gpu.device, torch.bfloat16)(bytes_moved // 4)
         return partial(torch.neg, source, out=torch.empty_like(source))
 
     def _time_behind_matmul(self, row: Row, calls: dict[str, list[Call]]) -> dict[str, float]:

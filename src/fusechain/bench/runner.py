@@ -18,7 +18,7 @@ def run(report: Report, settings: Settings, save: Callable[[], None]) -> None:
     if settings.parts != {"first-call"}:
         pool = _Pool(report.rows, settings, save)
         try:
-            while pool.waiting:  # More than once only if a process dies while it measures.
+            while pool.waiting:  # More than once only if a process is lost with cases that were ready.
                 pool.prepare()
                 pool.time()
         finally:
@@ -55,9 +55,12 @@ class _Pool:
                 if WHOLE_CASE not in row.failures:
                     self.prepared[worker].append(row)
                 self._report("checked", self.total - len(self.waiting) - sum(map(bool, busy.values())), row)
+        # Cases that were ready and went down with their process get another round, which warm caches make short.
         for row in self.waiting:
-            row.failures[WHOLE_CASE] = reason(OutOfTime())
-        self.waiting.clear()
+            if not row.prepare_s:
+                row.failures[WHOLE_CASE] = reason(OutOfTime())
+        self.waiting = [row for row in self.waiting if row.prepare_s]
+        self.builds.clear()
 
     def time(self) -> None:
         for worker, rows in list(self.prepared.items()):
