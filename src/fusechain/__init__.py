@@ -1,0 +1,16 @@
+"""Chains of row operations in plain PyTorch, run as one GPU kernel with eager PyTorch's numbers."""
+
+from .graph.chain import UnsupportedError
+from .ops.activations import bias_gelu, geglu, squared_relu, swiglu
+from .ops.attention import qk_norm_rope, qk_norm_rope_cache, write_cache
+from .ops.formats import FP8_BLOCK, MXFP8, NVFP4, BlockFormat
+from .ops.modulation import ada_layer_norm, ada_rms_norm, add_ada_layer_norm, add_ada_rms_norm
+from .ops.norms import gated_rms_norm, l2_norm, layer_norm, rms_norm
+from .ops.quantization import Quantized, quantize
+from .ops.residuals import add_layer_norm, add_residual, add_rms_norm, sandwich_rms_norm
+from .ops.rope import rope, rope_3d, rope_tables
+from .runtime.fuse import fuse, unfused
+from .runtime.tools import explain, prewarm
+from .runtime.verify import verify
+
+__version__ = "0.1.0"

@@ -1,0 +1,92 @@
+"""What a trace learns about its symbols: which are equal, which are static, and what it has assumed of the rest."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Any
+
+from . import expr
+from .expr import Expr, Number, Size
+
+
+class Sizes:
+    """Every size starts as a symbol. Only pinning makes one static, and so part of the kernel."""
+
+    def __init__(self) -> None:
+        self.hints: dict[Expr, Any] = {}
+        self.replaced: dict[Expr, Size] = {}
+        self.guards: dict[Expr, None] = {}
+        # Last axes. Each is pinned in the end, unless it turns out to be another tensor's leading axis.
+        self.widths: set[Expr] = set()
+
+    def new(self, hint: float, *, width: bool = False) -> Expr:
+        symbol = Expr("float" if isinstance(hint, float) else "int", (len(self.hints),))
+        self.hints[symbol] = hint
+        if width:
+            self.widths.add(symbol)
+        return symbol
+
+    def resolve(self, item: Any) -> Any:
+        return expr.substitute(item, self.replaced)
+
+    def hint(self, item: Any) -> Any:
+        """The value in the traced call. Nothing may depend on it without a guard."""
+        return expr.substitute(item, self.hints)
+
+    def holds(self, op: str, a: Number, b: Number) -> bool:
+        """Decide a comparison, and guard the outcome."""
+        condition = expr.apply(op, self.resolve(a), self.resolve(b))
+        outcome = bool(self.hint(condition))
+        if isinstance(condition, Expr):
+            self.guards[condition if outcome else expr.apply("not", condition)] = None
+        return outcome
+
+    def read(self, number: Number) -> Any:
+        """The number's value, guarded. It stays a run-time value for the kernel."""
+        value = self.hint(number)
+        self.holds("eq", number, value)
+        return value
+
+    def pin(self, size: Size) -> int:
+        self.replaced.update({symbol: self.hints[symbol] for symbol in expr.symbols(self.resolve(size))})
+        return self.hint(size)
+
+    def pin_widths(self, item: Any) -> None:
+        for symbol in self.widths.intersection(expr.symbols(self.resolve(item))):
+            self.pin(symbol)
+
+    def unify(self, a: Size, b: Size) -> Size:
+        """Assume that two sizes, equal in the traced call, always are."""
+        a, b = self.resolve((a, b))
+        rests = expr.cancel(a, b)
+        for one, other in sorted([rests[::-1], rests], key=lambda pair: pair[0] not in self.widths):
+            if isinstance(one, Expr) and one.op == "int" and one not in expr.symbols(other):
+                if self.hint(one) == self.hint(other):  # Cancelling a size of 0 can leave unequal rests.
+                    self.replaced[one] = other
+                    return self.resolve(a)
+        self.holds("eq", a, b)
+        return b if isinstance(b, int) else a
+
+    def quotient(self, size: Size, by: Size) -> Size:
+        """``size / by``, which is exact in the traced call, on the assumption that it always is."""
+        rest, divisor = expr.cancel(self.resolve(size), self.resolve(by))
+        if divisor == 1:
+            return rest
+        for atom in reversed(expr.factors(rest)[1]):
+            if atom.op == "int" and atom not in expr.symbols(divisor) and self.hint(atom) % self.hint(divisor) == 0:
+                self.replaced[atom] = expr.product(divisor, self.new(self.hint(atom) // self.hint(divisor)))
+                return self.quotient(size, by)
+        self.holds("lt", 0, divisor)
+        self.holds("eq", expr.apply("mod", rest, divisor), 0)
+        return expr.apply("floordiv", rest, divisor)
+
+
+ACTIVE = ContextVar[Sizes | None]("sizes", default=None)
+
+
+def current() -> Sizes:
+    """The sizes of the trace in progress."""
+    active = ACTIVE.get()
+    if active is None:
+        raise RuntimeError("a value from inside a fused function was used after the function returned")
+    return active

@@ -1,0 +1,76 @@
+"""Compiling and launching. Every use of Triton's inner interfaces is here, and Triton is imported only on use."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..graph.code import execute
+from .build import Kernel
+from .target import Target
+from .tiling import KNOBS
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Launch as ``run(programs, 1, 1, stream, *leading, *arguments)``."""
+
+    run: Callable[..., None]
+    leading: tuple[Any, ...]
+    compiled: Any  # Triton unloads a kernel when this is collected.
+
+
+_loaded: dict[Any, Loaded] = {}
+_lock = threading.Lock()
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target | None:
+    """None for a device that takes the PyTorch path."""
+    if device.type != "cuda" or importlib.util.find_spec("triton") is None:
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        arch = properties.gcnArchName.partition(":")[0]
+    elif (arch := properties.major * 10 + properties.minor) < 80:
+        return None
+    return Target("hip" if torch.version.hip else "cuda", arch, properties.warp_size, properties.multi_processor_count)
+
+
+def jitted(kernel: Kernel) -> Any:
+    return execute(kernel.source, {}, keep_source=True)[kernel.name]
+
+
+def compile(kernel: Kernel, target: Target) -> Any:
+    """Needs no GPU."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    # An explicit signature keeps Triton from specialising on the first call's sizes.
+    signature = {parameter.name: parameter.type for parameter in kernel.parameters}
+    divisors = {(n,): [["tt.divisibility", p.divisor]] for n, p in enumerate(kernel.parameters) if p.divisor > 1}
+    # Fusing a product into a sum, or flushing subnormals, would change eager PyTorch's numbers.
+    options = {"num_warps": kernel.threads // target.warp_size, "enable_fp_fusion": False}
+    if target.backend == "cuda":
+        options |= {"enable_reflect_ftz": False, "launch_pdl": target.is_hopper_or_later and bool(KNOBS.get("pdl", 1))}
+        options |= KNOBS.get("options", {})
+    source = ASTSource(jitted(kernel), signature, {}, divisors)
+    return triton.compile(source, GPUTarget(target.backend, target.arch, target.warp_size), options)
+
+
+def load(kernel: Kernel, target: Target, device: torch.device) -> Loaded:
+    key = (kernel.source, kernel.threads, tuple((p.type, p.divisor) for p in kernel.parameters), device, str(KNOBS))
+    with _lock:
+        if key not in _loaded:
+            with torch.cuda.device(device):
+                compiled = compile(kernel, target)
+                run = compiled.run  # This loads the kernel, so it comes before `function`.
+            _loaded[key] = Loaded(run, (compiled.function, compiled.packed_metadata, None, None, None), compiled)
+        return _loaded[key]

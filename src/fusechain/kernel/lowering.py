@@ -1,0 +1,334 @@
+"""Push views down to the loads and stores.
+
+Each stored element is evaluated backwards from its index. Triton can neither slice nor reshape registers freely, so
+where an index would need a division (a reshape) or a comparison (a cat), the axis is split or cut, and lowering starts
+over. Refinements are kept by extent, so that a reduction runs over the same pieces as the stores, and shares their loads.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..graph import expr
+from ..graph.chain import Node, Shape, Store, UnsupportedError, topological
+from ..graph.expr import Size
+from ..steps.reductions import COMBINE, neutral
+from ..steps.views import VIEWS
+from .layout import Layout
+from .values import Address, Axis, Index, Value, Write, axes_of
+
+Point = tuple[Index, ...]
+Conditions = tuple[Value, ...]
+
+MAX_PIECES = 256
+
+
+@dataclass(frozen=True)
+class Cut:
+    at: int
+
+
+@dataclass(frozen=True)
+class Split:
+    inner: Size
+
+
+class _Refine(Exception):
+    def __init__(self, axis: Axis, how: Cut | Split) -> None:
+        self.extent, self.how = axis.extent, how
+
+
+def lower(stores: Sequence[Store], layouts: Mapping[Node, Layout]) -> list[Write]:
+    # The two values of a pair are always separate pieces: as an axis, they would limit loads to two values.
+    refinements: dict[Size, Cut | Split] = {2: Cut(1)}
+    for node in topological(store.value for store in stores):
+        if node.op == "reshape":
+            for old, new in _groups(node.operands[0].shape, node.shape):
+                sizes = [node.shape[axis] for axis in new]
+                if len(old) == 1 and all(isinstance(size, int) for size in sizes):
+                    for axis in range(1, len(sizes)):
+                        refinements.setdefault(expr.product(*sizes[axis - 1 :]), Split(expr.product(*sizes[axis:])))
+    while True:
+        try:
+            lowering = _Lowering(layouts, refinements)
+            return [write for store in stores for write in lowering.writes(store)]
+        except _Refine as refine:
+            refinements[refine.extent] = refine.how
+
+
+@functools.lru_cache(maxsize=1024)
+def _groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """A reshape as the shortest runs of old and new axes that hold the same elements. Axes of size 1 are left out."""
+    left, right = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
+    groups = []
+    while left or right:
+        cuts = itertools.product(range(1, len(left) + 1), range(1, len(right) + 1))
+        m, n = next(
+            (
+                (m, n)
+                for m, n in cuts
+                if expr.product(*(old[axis] for axis in left[:m])) == expr.product(*(new[axis] for axis in right[:n]))
+            ),
+            (len(left), len(right)),
+        )
+        groups.append((left[:m], right[:n]))
+        left, right = left[m:], right[n:]
+    return groups
+
+
+class _Lowering:
+    def __init__(self, layouts: Mapping[Node, Layout], refinements: Mapping[Size, Cut | Split]) -> None:
+        self.layouts, self.refinements = layouts, refinements
+        self.interned: dict[Any, Any] = {}
+        self.evaluated: dict[tuple[Node, Point, Conditions], Value] = {}
+
+    def writes(self, store: Store) -> Iterator[Write]:
+        is_sum = store.value.op == "partial_sum"
+        node = store.value.operands[0] if is_sum else store.value
+        for point in self.domain(node.shape, frozenset()):
+            where, summed = point, frozenset[Axis]()
+            if is_sum:
+                where = (Index.of(self.make("chunk", (), torch.int32)), *_cleared(point, store.value.attrs))
+                summed = axes_of(value for axis in store.value.attrs for value in point[axis].values)
+            address, conditions = self.locate(store.target, where, ())
+            yield Write(address, self.value(node, point, ()), conditions, _ranked(point), summed)
+
+    def domain(self, shape: Shape, taken: frozenset[Axis], *, kind: str = "") -> list[Point]:
+        """Points that between them cover `shape`, on axes other than those `taken`."""
+        if not shape:
+            return [()]
+        coefficient, atoms = expr.factors(shape[0])
+        # In the last axis, as after flattening heads, the static factor is the columns.
+        how = Split(coefficient) if len(shape) == 1 and atoms and coefficient > 1 and not kind else None
+        points = [
+            (first, *rest)
+            for first in self.pieces(shape[0], taken, kind, how)
+            for rest in self.domain(shape[1:], taken | axes_of(first.values), kind=kind)
+        ]
+        if len(points) > MAX_PIECES:
+            raise UnsupportedError(f"the chain cuts a row into more than {MAX_PIECES} pieces")
+        return points
+
+    def pieces(self, extent: Size, taken: frozenset[Axis], kind: str, how: Cut | Split | None = None) -> list[Index]:
+        if extent in (0, 1):
+            return [Index()] if extent else []
+        how = how or self.refinements.get(extent)
+        if isinstance(how, Cut):
+            rest = self.pieces(expr.total(extent, -how.at), taken, kind)
+            return [*self.pieces(how.at, taken, kind), *(piece + how.at for piece in rest)]
+        if isinstance(how, Split):
+            return [
+                self.scale(outer, how.inner) + inner
+                for outer in self.pieces(expr.apply("floordiv", extent, how.inner), taken, kind)
+                for inner in self.pieces(how.inner, taken | axes_of(outer.values), kind)
+            ]
+        # An axis that a reduction loops over must not be taken for the rows of the same count.
+        keys = (("axis", extent, count, "" if isinstance(extent, int) else kind) for count in itertools.count())
+        key = next(key for key in keys if self.interned.get(key) not in taken)
+        return [Index.of(self.intern(key, lambda: Axis(extent)))]
+
+    def intern(self, key: Any, create: Any) -> Any:
+        if key not in self.interned:
+            self.interned[key] = create()
+        return self.interned[key]
+
+    def make(self, op: str, operands: tuple[Value, ...], dtype: torch.dtype, *attrs: Any) -> Value:
+        return self.intern((op, operands, dtype, attrs), lambda: Value(op, operands, dtype, attrs))
+
+    def number(self, number: Any, dtype: torch.dtype = torch.int64) -> Value:
+        return self.make("number", (), dtype, number)
+
+    def integer(self, index: Index) -> Value:
+        if not index.terms:
+            return self.number(index.offset)
+        if index == Index.of(index.values[0]) and not isinstance(index.values[0], Axis):
+            return index.values[0]
+        return self.make("index", index.values, torch.int64, index)
+
+    def shift(self, index: Index, amount: Size, sign: int = 1) -> Index:
+        return index + (sign * amount if isinstance(amount, int) else Index(((self.number(amount), sign),)))
+
+    def scale(self, index: Index, factor: Size) -> Index:
+        terms = tuple((value, expr.product(coefficient, factor)) for value, coefficient in index.terms)
+        if isinstance(factor, int) or not index.offset:
+            return Index() + Index(terms, index.offset * expr.factors(factor)[0])
+        return Index(terms) + Index(((self.number(index.offset), factor),))
+
+    def compare(self, op: str, index: Index, size: Size) -> Value:
+        return self.make(op, (self.integer(index), self.number(size)), torch.bool)
+
+    def divide(self, index: Index, size: Size) -> tuple[Index, Index]:
+        """Quotient and remainder."""
+        whole = {value: expr.divide(coefficient, size) for value, coefficient in index.terms}
+        high, low = divmod(index.offset, size) if isinstance(size, int) else (0, index.offset)
+        quotient = Index(tuple((value, part) for value, part in whole.items() if part is not None), high)
+        rest = Index(tuple(term for term in index.terms if whole[term[0]] is None), low)
+        if _is_below(rest, size):
+            return quotient, rest
+        for value, coefficient in rest.terms:
+            if isinstance(value, Axis) and (inner := expr.divide(size, coefficient)) is not None:
+                if expr.divide(value.extent, inner) not in (None, 1):
+                    raise _Refine(value, Split(inner))
+                if isinstance(value.extent, int) and isinstance(inner, int) and value.extent > inner and not rest.offset:
+                    raise _Refine(value, Cut(value.extent // inner * inner))
+        operands = (self.integer(index), self.number(size))
+        quotient, rest = (Index.of(self.make(op, operands, torch.int64)) for op in ("quotient", "remainder"))
+        return quotient, rest
+
+    def step_down(self, view: Node, point: Point, conditions: Conditions) -> tuple[Point, Conditions]:
+        """Where the element of a view lies in its operand."""
+        source = view.operands[0]
+        if view.op == "expand":
+            return tuple(Index() if size == 1 else index for size, index in zip(source.shape, point[view.ndim - source.ndim :])), conditions
+        if view.op == "permute":
+            return tuple(point[view.attrs.index(axis)] for axis in range(view.ndim)), conditions
+        if view.op == "slice":
+            axis, start, step = view.attrs
+            return (*point[:axis], self.shift(self.scale(point[axis], step), start), *point[axis + 1 :]), conditions
+        if view.op == "take":
+            axis, picker = view.attrs[0], view.operands[1]
+            index = Index.of(self.value(picker, point[axis : axis + picker.ndim], conditions))
+            valid = (self.compare("ge", index, 0), self.compare("lt", index, source.shape[axis]))
+            return (*point[:axis], index, *point[axis + picker.ndim :]), (*conditions, self.make("and", valid, torch.bool))
+        if view.op != "reshape":
+            return point, conditions
+        result = [Index()] * source.ndim
+        for old, new in _groups(source.shape, view.shape):
+            flat = Index()
+            for axis in new:
+                flat = self.scale(flat, view.shape[axis]) + point[axis]
+            for axis in reversed(old):
+                flat, result[axis] = self.divide(flat, source.shape[axis]) if axis != old[0] else (flat, flat)
+        return tuple(result), conditions
+
+    def locate(self, node: Node, point: Point, conditions: Conditions) -> tuple[Address, Conditions]:
+        while node.op != "buffer":
+            (point, conditions), node = self.step_down(node, point, conditions), node.operands[0]
+        offset = sum(map(self.scale, point, self.layouts[node].strides), Index())
+        for value, step in reversed(offset.terms):
+            # A division that the layout undoes needn't happen.
+            if value.op == "remainder":
+                whole, size = value.operands
+                quotient, stride = self.make("quotient", value.operands, value.dtype), expr.product(step, size.attrs[0])
+                if offset.coefficient(quotient) == stride:
+                    rest = Index(tuple(term for term in offset.terms if term[0] not in (value, quotient)), offset.offset)
+                    offset = rest + Index(((whole, step),))
+        return self.intern((node, point), lambda: Address(node, point, offset)), conditions
+
+    def value(self, node: Node, point: Point, conditions: Conditions) -> Value:
+        key = (node, point, conditions)
+        if key not in self.evaluated:
+            self.evaluated[key] = self.evaluate(node, point, conditions)
+        return self.evaluated[key]
+
+    def evaluate(self, node: Node, point: Point, conditions: Conditions) -> Value:
+        if node.op == "buffer":
+            return self.make("load", (self.locate(node, point, ())[0], *conditions), node.dtype)
+        if node.op in ("number", "empty"):
+            return self.number(node.attrs[0] if node.attrs else 0, node.dtype)
+        if node.op == "iota":
+            return self.integer(point[node.attrs[0]])
+        if node.op in (*VIEWS, "take", "copy", "refuse_gradient"):
+            return self.value(node.operands[0], *self.step_down(node, point, conditions))
+        if node.op == "cat":
+            return self.cat(node, point, conditions)
+        if node.op in COMBINE:
+            return self.reduce(node, point, conditions)
+        operands = []
+        for operand in node.operands:  # A comprehension would cost another frame for each step of a long chain.
+            operands.append(self.value(operand, point, conditions))
+        return self.make(node.op, tuple(operands), node.dtype)
+
+    def cat(self, node: Node, point: Point, conditions: Conditions) -> Value:
+        (axis,) = node.attrs
+        index, highest = point[axis], point[axis].highest()
+        parts = [part for part in node.operands if part.shape[axis] != 0]
+        starts = list(itertools.accumulate((part.shape[axis] for part in parts), expr.total, initial=0))
+
+        def within(place: int) -> Point:
+            return (*point[:axis], self.shift(index, starts[place], -1), *point[axis + 1 :])
+
+        # Cutting a row to suit small broadcast tables would narrow its loads. Select among their addresses instead.
+        are_tables = node.shape[axis] != 2 and all(map(_is_broadcast_table, parts))
+        if highest is not None and all(isinstance(start, int) for start in starts):
+            place = max(place for place in range(len(parts)) if starts[place] <= max(index.offset, 0))  # type: ignore[operator]
+            stop: Any = starts[place + 1]
+            if highest < stop or place == len(parts) - 1:
+                return self.value(parts[place], within(place), conditions)
+            if not are_tables:
+                value, coefficient = max(index.terms, key=lambda term: term[1])  # type: ignore[arg-type, return-value]
+                assert isinstance(value, Axis)
+                below = (stop - index.offset + (coefficient - 1 if len(index.terms) == 1 else 0)) // coefficient  # type: ignore[operator]
+                raise _Refine(value, Cut(min(max(below, 1), value.extent - 1)))  # type: ignore[operator]
+        before = [self.compare("lt", index, stop) for stop in starts[1:-1]]
+        choices = []
+        for place, part in enumerate(parts):
+            if are_tables:
+                choices.append(self.locate(part, within(place), ())[0])
+            else:
+                after = [self.compare("ge", index, starts[place])] if place else []
+                choices.append(self.value(part, within(place), (*conditions, *after, *before[place : place + 1])))
+        chosen = choices.pop()
+        while choices:
+            chosen = self.make("where", (before.pop(), choices.pop(), chosen), node.dtype)
+        return self.make("load", (chosen, *conditions), node.dtype) if are_tables else chosen
+
+    def reduce(self, node: Node, point: Point, conditions: Conditions) -> Value:
+        (source,), combine = node.operands, COMBINE[node.op].name
+        point = _cleared(point, node.attrs)
+        taken = axes_of([*conditions, *(value for index in point for value in index.values)])
+        # Pieces of the same shape are joined first, since each reduction costs an exchange between threads.
+        by_shape: dict[tuple[Axis, ...], Value] = {}
+        for piece in self.domain(tuple(source.shape[axis] for axis in node.attrs), taken, kind="reduced"):
+            inside = dict(zip(node.attrs, piece))
+            whole = tuple(inside.get(axis, index) for axis, index in enumerate(point))
+            value, axes = self.value(source, whole, conditions), tuple(a for a in _ranked(whole) if a not in taken)
+            by_shape[axes] = self.make(combine, (by_shape[axes], value), node.dtype) if axes in by_shape else value
+        parts = [self.make(node.op, (value,), node.dtype, *axes) if axes else value for axes, value in by_shape.items()]
+        if not parts:
+            return self.number(neutral(node.op, node.dtype), node.dtype)
+        return functools.reduce(lambda a, b: self.make(combine, (a, b), node.dtype), parts)
+
+
+def _cleared(point: Point, axes: Sequence[int]) -> Point:
+    return tuple(Index() if axis in axes else index for axis, index in enumerate(point))
+
+
+def _ranked(point: Point) -> tuple[Axis, ...]:
+    """The point's axes from the outermost in, each ranked at least that far out."""
+
+    def significance(term: tuple[Value, Size]) -> tuple[int, int]:
+        coefficient, atoms = expr.factors(term[1])
+        return -len(atoms), -coefficient
+
+    terms = [term for index in point for term in sorted(index.terms, key=significance)]
+    axes = tuple(dict.fromkeys(value for value, _ in terms if isinstance(value, Axis)))
+    for rank, axis in enumerate(reversed(axes)):
+        axis.rank = max(axis.rank, rank)
+    return axes
+
+
+def _is_below(index: Index, size: Size) -> bool:
+    """Whether the index is in ``range(size)`` for all values of the symbols."""
+    highest = index.highest()
+    if highest is not None and isinstance(size, int):
+        return highest < size
+    for value, coefficient in index.terms:
+        if isinstance(value, Axis) and expr.divide(size, expr.product(coefficient, value.extent)) is not None:
+            if _is_below(index + Index(((value, expr.product(coefficient, -1)),)), coefficient):
+                return True
+    return highest is not None and highest < expr.factors(size)[0]
+
+
+def _is_broadcast_table(node: Node) -> bool:
+    ops = []
+    while node.op in VIEWS:
+        ops.append(node.op)
+        node = node.operands[0]
+    return node.op == "buffer" and "expand" in ops

@@ -1,0 +1,137 @@
+"""The shape of each value in a program's tile, and the text for coordinates, masks and addresses."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from ..graph import expr
+from ..graph.code import Code
+from .parameters import Parameters
+from .sections import Section
+from .tiling import KNOBS, Tiling, outermost_first
+from .values import Address, Axis, Index, Value
+
+ROWS = Axis(0)  # Stands for all of a section's row axes, which share one side of the tile.
+
+Sides = tuple[Axis, ...]
+
+
+class Tile:
+    def __init__(self, code: Code, parameters: Parameters, section: Section, tiling: Tiling) -> None:
+        self.code, self.parameters, self.section, self.tiling = code, parameters, section, tiling
+        self.names: dict[Any, str] = {}  # The text of each value in scope.
+        # A doubled axis runs over both values of each neighbour pair. These are keyed by the axis, and whether it is.
+        self.coordinates: dict[tuple[Axis, bool], str] = {}
+        self.counters: dict[Axis, str] = {}  # For an outer axis, the count through it and those outside it.
+        self.masks: dict[tuple[Axis, bool], str] = {}
+
+    def own(self, axes: Iterable[Axis]) -> set[Axis]:
+        return {ROWS if axis in self.section.rows else axis for axis in axes}
+
+    def block(self, axis: Axis) -> int:
+        return self.tiling.rows if axis is ROWS else self.tiling.blocks.get(axis, 1)
+
+    def sides(self, axes: Iterable[Axis]) -> Sides:
+        found = outermost_first(axis for axis in self.own(axes) if self.block(axis) > 1)
+        return tuple(sorted(found, key=lambda axis: axis is not ROWS))
+
+    def shape(self, sides: Sides) -> list[int]:
+        return [self.block(side) for side in sides]
+
+    def aligned(self, text: str, own: Sides, sides: Sides) -> str:
+        """`text`, which has the sides `own`, ready to broadcast against `sides`."""
+        if not own or own == sides:
+            return text
+        return f"{text}[{', '.join(':' if side in own else 'None' for side in sides)}]"
+
+    def at(self, value: Value, sides: Sides) -> str:
+        return self.aligned(self.names[value], self.sides(value.axes), sides)
+
+    def bind(self, axis: Axis, start: str | None) -> None:
+        """Define the coordinates of a block of an axis other than the rows."""
+        block, wanted = self.block(axis), "col" if axis.rank == 0 else "group"
+        extent = self.parameters.count(axis.extent, "terms")
+        for doubled in (False, True) if block > 1 and axis.is_inner else (False,):
+            factor = 1 + doubled
+            terms = [f"{start} * 2" if doubled else start] if start else []
+            text = " + ".join([*terms, *([f"tl.arange(0, {block * factor})"] if block > 1 else [])])
+            if self._needs_cap(axis, factor):
+                text = f"tl.max_contiguous({text}, {self.tiling.vectors[axis] * factor})"
+            name = self.coordinates[axis, doubled] = self.code.assign("paired_col" if doubled else wanted, text)
+            if not isinstance(axis.extent, int) or axis.extent % block:
+                limit = int(extent) * 2 if doubled else extent
+                self.masks[axis, doubled] = self.code.assign(f"{name}_ok", f"{name} < {limit}")
+        self.names[axis] = self.coordinates[axis, False]
+
+    def _needs_cap(self, axis: Axis, factor: int) -> bool:
+        """Whether Triton, left alone, would give some tensor more neighbours per thread than the tiling has."""
+        sizes = [a.dtype.itemsize for a in self.section.addresses if a.offset.coefficient(axis) == factor]
+        return bool(sizes) and self.tiling.vectors[axis] * factor < min(16 // min(sizes), self.block(axis) * factor)
+
+    def bind_outer(self, axes: Iterable[Axis], flat: str, wanted: str) -> None:
+        """Define the coordinates of outer axes from one counter through all of them."""
+        merged = self.section.merged(list(axes))
+        for place, axis in reversed(list(enumerate(merged))):
+            self.counters[axis] = self.code.assign(wanted if axis is merged[-1] else "outer", f"{flat}.to(tl.int64)")
+            self.names[axis] = self.counters[axis]
+            if place:
+                size = self.parameters.count(self.section.extents[axis], "size")
+                self.names[axis] = self.code.assign(f"{wanted}{place}", f"({flat} % {size}).to(tl.int64)")
+                flat = self.code.assign("quotient", f"{flat} // {size}")
+        for axis in axes:
+            self.names.setdefault(axis, "")
+
+    def bind_rows(self, start: str, count: str) -> None:
+        flat = start
+        if self.tiling.rows > 1:
+            flat = self.code.assign("rows_here", f"{start} + tl.arange(0, {self.tiling.rows})")
+            self.masks[ROWS, False] = self.code.assign("row_ok", f"{flat} < {count}")
+        self.bind_outer(self.section.rows, flat, "row")
+
+    def terms(self, index: Index, sides: Sides, doubled: Axis | None = None) -> list[str]:
+        # Where an operand is contiguous through outer axes, the innermost one's counter stands for them all.
+        skipped = {*self.section.groups, *self.section.rows} - set(self.section.extents)
+        counted = {}
+        for axes in (self.section.groups, self.section.rows):
+            run = [inner for _, inner in itertools.takewhile(lambda pair: index.runs_through(*pair), zip(axes, axes[1:]))]
+            if run and run[-1] in self.counters:
+                skipped |= {axes[0], *run[:-1]}
+                counted[run[-1]] = self.aligned(self.counters[run[-1]], self.sides(run), sides)
+        terms = []
+        for value, coefficient in sorted(index.terms, key=lambda term: -self._rank(term[0])):
+            if value in skipped:
+                continue
+            if value is doubled:
+                terms.append(self.aligned(self.coordinates[value, True], (value,), sides))
+                continue
+            text = counted.get(value) or self.at(value, sides)
+            reach = expr.factors(expr.product(coefficient, value.extent if isinstance(value, Axis) else 1))[0]
+            if value.op == "chunk" or (value in self.tiling.blocks and (reach >= 2**30 or not value.is_inner)):  # type: ignore[attr-defined]
+                text += ".to(tl.int64)"
+            factors = [text, *self.parameters.step(coefficient)]
+            terms.append(" * ".join(factors[1:] if text == "1" and len(factors) > 1 else factors))
+        return terms + ([str(index.offset)] if index.offset else [])
+
+    @staticmethod
+    def _rank(value: Value) -> int:
+        return value.rank if isinstance(value, Axis) and value.is_inner else 100
+
+    def address(self, address: Address, sides: Sides, doubled: Axis | None = None) -> str:
+        terms = self.terms(address.offset, sides, doubled)
+        return " + ".join([self.parameters.pointer(address.buffer), *terms]).replace("+ -", "- ")
+
+    def mask(self, axes: Iterable[Axis], sides: Sides, conditions: Iterable[Value] = (), doubled: Axis | None = None) -> str:
+        keys = [(axis, axis is doubled) for axis in self.sides(axes)]
+        parts = [self.aligned(self.masks[key], key[:1], sides) for key in keys if key in self.masks]
+        return " & ".join([*parts, *(self.at(condition, sides) for condition in conditions)])
+
+    def paired_axis(self, address: Value, conditions: Iterable[Value]) -> Axis | None:
+        """The tile's last side, if the address takes every second element along it."""
+        sides = self.sides(address.axes)
+        if not (isinstance(address, Address) and sides and address.offset.coefficient(sides[-1]) == 2):
+            return None
+        others = [*conditions, *(value for value in address.operands if value is not sides[-1])]
+        is_free = (sides[-1], True) in self.coordinates and all(sides[-1] not in value.axes for value in others)
+        return sides[-1] if is_free else None

@@ -1,0 +1,1 @@
+"""The named operations. Each is its formula in plain PyTorch, under `fuse`."""

@@ -1,0 +1,93 @@
+"""What comes before attention: per-head norms, RoPE, and the write to a paged KV cache."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.fuse import fuse
+from ..steps.indexing import write_slots
+from ..steps.quantization import saturate
+from ..steps.views import heads_in_tile
+from . import checks
+from .norms import unit_rms
+from .quantization import STATIC, single
+from .rope import rope
+
+
+@fuse
+def qk_norm_rope(
+    q: Tensor,
+    k: Tensor | None,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    **rope_options: Any,
+) -> tuple[Tensor, Any]:
+    """`rms_norm` of each head, then `rope` with its options, with no rounding between."""
+
+    def normed(name: str, x: Tensor, weight: Tensor | None) -> Tensor:
+        y = unit_rms(checks.rows(name, x, 2), eps)
+        return y if weight is None else y * (checks.per_column(f"{name}_weight", weight, x, name) + weight_offset)
+
+    new_q, new_k = rope(normed("q", q, q_weight), None if k is None else normed("k", k, k_weight), cos, sin, **rope_options)
+    return checks.rounded(new_q, q, out_dtype), None if k is None else checks.rounded(new_k, k, out_dtype)
+
+
+@fuse
+def write_cache(cache: Tensor, slots: Tensor, x: Tensor, *, scale: Tensor | float | None = None) -> None:
+    """``cache[slots] = x``, where slots count through all pages, and one that is out of range, such as −1, is skipped.
+
+    `x` is ``[..., heads, D]`` and `cache` is ``[slots, heads, D]`` or ``[pages, page size, heads, D]``.
+    A cache of fp8 or int8 holds ``x / scale``, saturated.
+    """
+    values = checks.rows("x", x, 2)
+    if not isinstance(cache, Tensor) or cache.dtype not in (*STATIC, torch.float32):
+        raise TypeError("cache must be a tensor of bfloat16, float16, float32, float8_e4m3fn, float8_e5m2 or int8")
+    if cache.ndim not in (3, 4) or cache.shape[-2:] != x.shape[-2:]:
+        raise ValueError(f"cache has shape {list(cache.shape)}, but needs one or two axes before {list(x.shape[-2:])}")
+    if checks.indexes("slots", slots).shape != x.shape[:-2]:
+        raise ValueError(f"slots has shape {list(slots.shape)}, but the tokens have {list(x.shape[:-2])}")
+    if torch.is_grad_enabled() and (x.requires_grad or cache.requires_grad):
+        raise RuntimeError("a cache can't be written while a gradient is required; use torch.no_grad()")
+    if scale is not None or cache.dtype.itemsize == 1:
+        if not isinstance(scale, Tensor):
+            scale = torch.full((), 1.0 if scale is None else scale, dtype=torch.float32, device=x.device)
+        values = saturate(values, single(scale), cache.dtype)
+    write_slots(cache, slots, heads_in_tile(values, -2).to(cache.dtype), slot_axes=cache.ndim - 2)
+
+
+@fuse
+def qk_norm_rope_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    **options: Any,
+) -> Tensor:
+    """`qk_norm_rope` with its options, then `write_cache` of k and v. Returns q: NaN where the slot is past the cache."""
+    q, k = qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps=eps, weight_offset=weight_offset, **options)
+    axis = options.get("heads_axis", -2)
+    write_cache(k_cache, slots, k.movedim(axis, -2), scale=k_scale)
+    write_cache(v_cache, slots, v.movedim(axis, -2), scale=v_scale)
+    lost = (slots >= math.prod(k_cache.shape[:-2])) | (slots >= math.prod(v_cache.shape[:-2]))
+    return q.masked_fill(lost[..., None, None].movedim(-2, axis), math.nan)

@@ -1,0 +1,148 @@
+"""Quantisation: static, per token and per block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..runtime.fuse import fuse
+from ..steps.quantization import fp4_codes, largest, refuse_gradient, saturate
+from . import checks
+from .formats import BlockFormat, Format, blocks_of, laid_out, row_numbers, tiled_places
+
+FP4 = torch.float4_e2m1fn_x2
+DYNAMIC = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+STATIC = (*DYNAMIC, torch.float16, torch.bfloat16)
+
+
+@dataclass(slots=True, eq=False)
+class Quantized:
+    """``x ≈ values · scale``, times `global_scale` where there is one."""
+
+    values: Tensor
+    scale: Tensor
+    format: Format
+    global_scale: Tensor | None = None
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return dequantize(self.values, self.scale, self.format, self.global_scale, dtype)
+
+
+@fuse
+def quantize(x: Tensor, format: Format, scale: Tensor | float | None = None, *, smooth: Tensor | None = None) -> Quantized:
+    """``clamp(x · smooth / scale)`` in a narrower format.
+
+    With a dtype, `scale` is one given value, or else ``max(amax, 1e-6) / largest`` of each row. A block format
+    has such a scale for each block; NVFP4 also takes a global `scale`.
+    """
+    source = checks.rows("x", x)
+    if smooth is not None:
+        source = source * checks.per_column("smooth", smooth, x)
+    row = source.detach()
+    if isinstance(scale, int | float):
+        scale = torch.full((), scale, dtype=torch.float32, device=x.device)
+    if isinstance(format, BlockFormat):
+        result = _by_blocks(row, format, scale)
+    elif format not in (allowed := DYNAMIC if scale is None else STATIC):
+        names = ", ".join(str(dtype).removeprefix("torch.") for dtype in allowed)
+        given = "without" if scale is None else "with"
+        raise TypeError(f"the format is {format}, but {given} a scale it must be a block format or one of {names}")
+    elif scale is None:
+        scale = _scale(row, largest(format))
+        result = Quantized(saturate(row, scale, format), scale, format)
+    else:
+        result = Quantized(saturate(row, single(scale), format), scale, format)
+    if torch.is_grad_enabled() and source.requires_grad:
+        result.scale = refuse_gradient(result.scale, source)
+        if result.values.dtype in STATIC[1:]:
+            result.values = refuse_gradient(result.values, source)
+    return result
+
+
+def finish(
+    y: Tensor, x: Tensor, out_dtype: torch.dtype | None, quant: Format | None, quant_scale: Tensor | float | None
+) -> Tensor | Quantized:
+    """An operation's fp32 result, quantised or rounded."""
+    if quant is not None:
+        return quantize(y, quant, quant_scale)
+    if quant_scale is not None:
+        raise ValueError("quant_scale is given, but quant isn't; name the format too")
+    return checks.rounded(y, x, out_dtype)
+
+
+def single(scale: Tensor, name: str = "the scale") -> Tensor:
+    value = checks.floats(name, scale)
+    if value.numel() != 1:
+        raise ValueError(f"{name} has shape {list(value.shape)}, but must hold one value")
+    return value.detach().reshape(())
+
+
+def _amax(x: Tensor) -> Tensor:
+    return x.abs().amax(-1, keepdim=True) if x.shape[-1] else x.sum(-1, keepdim=True)
+
+
+def _over(x: Tensor, divisor: float) -> Tensor:
+    """A true division on every device. By a Python number, a GPU would multiply by the reciprocal."""
+    return x / torch.full_like(x, divisor)
+
+
+def _scale(x: Tensor, top: float) -> Tensor:
+    return _over(_amax(x).clamp(min=1e-6), top)
+
+
+def _block_scale(block: Tensor, format: BlockFormat, global_scale: Tensor | None) -> Tensor:
+    top = 6.0 if format.dtype == FP4 else largest(format.dtype)
+    if format.scale_dtype == torch.float32:
+        return _scale(block, top)
+    exact = _over(_amax(block), top)
+    if format.scale_dtype == torch.float8_e4m3fn:
+        exact = exact if global_scale is None else exact / global_scale
+        return exact.clamp(2.0**-6, 448.0).to(format.scale_dtype)
+    # The next power of two up, so that no value saturates. Code 0 is the subnormal 2⁻¹²⁷, and 255 is NaN.
+    bits = exact.view(torch.int32)
+    exponent = torch.where(bits <= 0x400000, 0, (bits + 0x7FFFFF) >> 23).clamp(max=254)
+    return torch.where(exact.isnan(), 255, exponent).to(torch.uint8).view(format.scale_dtype)
+
+
+def _by_blocks(x: Tensor, format: BlockFormat, given: Tensor | None) -> Quantized:
+    if given is not None and format.scale_dtype != torch.float8_e4m3fn:
+        raise ValueError("a scale is given, but only NVFP4 takes one; the other block formats compute theirs")
+    if format.dtype == FP4 and x.shape[-1] % 2:
+        raise ValueError(f"x has {x.shape[-1]} columns, but fp4 packs two to a byte and needs an even number")
+    global_scale = None if given is None else single(given)
+    values, scales = [], []
+    for block in blocks_of(x, format.block):
+        scale = _block_scale(block, format, global_scale)
+        whole = scale.float() if global_scale is None else scale.float() * global_scale
+        if format.dtype == FP4:
+            codes = fp4_codes(block, whole)
+            values.append((codes[..., ::2] | (codes[..., 1::2] << 4)).flatten(-2))
+        else:
+            values.append(saturate(block, whole, format.dtype).flatten(-2))
+        scales.append(scale[..., 0])
+    packed = torch.cat(values, -1).view(format.dtype)
+    return Quantized(packed, laid_out(torch.cat(scales, -1), format.layout), format, given)
+
+
+@fuse
+def dequantize(values: Tensor, scale: Tensor, format: Format, global_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    x = _from_fp4(values.view(torch.uint8)) if values.dtype == FP4 else values.float()
+    if not isinstance(format, BlockFormat):
+        return (x * (scale.float() if scale.shape == (*x.shape[:-1], 1) else scale.float().reshape(()))).to(dtype)
+    scale, blocks = scale.float(), blocks_of(x, format.block)
+    counts = [block.shape[-2] for block in blocks]
+    if format.layout == "tiled":
+        scale = scale.flatten()[tiled_places(row_numbers(x), torch.arange(sum(counts), device=x.device), sum(counts))]
+    if global_scale is not None:
+        scale = scale * single(global_scale)
+    parts = [(block * part[..., None]).flatten(-2) for block, part in zip(blocks, scale.split(counts, -1))]
+    return torch.cat(parts, -1).to(dtype)
+
+
+def _from_fp4(packed: Tensor) -> Tensor:
+    code = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+    size = (code & 7).float()
+    size = torch.where(size < 4, size * 0.5, torch.where(size < 7, size - 2, 6.0))
+    return torch.where(code < 8, size, -size)

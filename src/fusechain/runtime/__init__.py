@@ -1,0 +1,1 @@
+"""`fuse` itself: plans that launch a call's kernel directly, and the bridges to the rest of PyTorch."""

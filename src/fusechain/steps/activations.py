@@ -1,0 +1,57 @@
+"""Transcendental functions and activations. These may differ from eager PyTorch in the last fp32 bits."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from ..graph.chain import Node
+from .arithmetic import add, clamp_min, div, fma, greater, mul, neg, sub, where
+from .casts import rounded
+from .step import Step, spells
+
+exp: Step = Step("exp", "libdevice.exp({0})", lambda g, y, x: (mul(g, y),))
+exp2: Step = Step("exp2", "libdevice.exp2({0})", lambda g, y, x: (mul(mul(g, y), math.log(2)),))
+log2: Step = Step("log2", "libdevice.log2({0})", lambda g, y, x: (div(g, mul(x, math.log(2))),))
+log1p: Step = Step("log1p", "libdevice.log1p({0})", lambda g, y, x: (div(g, add(x, 1)),))
+sin: Step = Step("sin", "libdevice.sin({0})", lambda g, y, x: (mul(g, cos(x)),))
+cos: Step = Step("cos", "libdevice.cos({0})", lambda g, y, x: (neg(mul(g, sin(x))),))
+tanh: Step = Step("tanh", "libdevice.tanh({0})", lambda g, y, x: (mul(g, fma(neg(y), y, 1)),))
+erf: Step = Step(
+    "erf", "libdevice.erf({0})", lambda g, y, x: (mul(g, mul(exp(neg(mul(x, x))), 2 / math.sqrt(math.pi))),)
+)
+sigmoid: Step = Step("sigmoid", "sigmoid({0})", lambda g, y, x: (mul(g, mul(y, sub(1, y))),))
+relu: Step = Step("relu", clamp_min.triton, lambda g, y, x, zero: (where(greater(x, 0), g, 0), None))
+
+for _step in (exp, exp2, log2, log1p, sin, cos, tanh, erf, sigmoid):
+    spells(_step.name, autocasts=_step in (exp, log2, log1p))(functools.partial(rounded, _step, floating=True))
+
+spells("relu")(lambda x: rounded(relu, x, 0))
+spells("silu")(lambda x: rounded(lambda x: mul(x, sigmoid(x)), x))
+spells("leaky_relu")(
+    lambda x, negative_slope=0.01: rounded(lambda x: where(greater(x, 0), x, mul(x, negative_slope)), x)
+)
+
+
+@spells("gelu")
+def _gelu(x: Node, approximate: str = "none") -> Node:
+    def exact(x: Node) -> Node:
+        return mul(mul(x, 0.5), add(erf(mul(x, math.sqrt(0.5))), 1))
+
+    def by_tanh(x: Node) -> Node:
+        inner = mul(fma(mul(mul(x, x), x), 0.044715, x), math.sqrt(2 / math.pi))
+        return mul(mul(x, 0.5), add(tanh(inner), 1))
+
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate must be 'none' or 'tanh', but is {approximate!r}")
+    return rounded(exact if approximate == "none" else by_tanh, x)
+
+
+@spells("softplus", autocasts=True)
+def _softplus(x: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
+    def formula(x: Node) -> Node:
+        linear = greater(mul(x, beta), threshold)
+        # The inner where keeps an overflow in the unused branch out of the gradient.
+        return where(linear, x, div(log1p(exp(where(linear, 0, mul(x, beta)))), beta))
+
+    return rounded(formula, x)

@@ -1,0 +1,231 @@
+"""Arithmetic, comparisons and selection. On a GPU these match eager PyTorch bit for bit."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..graph import expr
+from ..graph.chain import Node, UnsupportedError
+from .casts import as_node, cast, result_type, rounded, wide
+from .step import Operand, Step, broadcast_shapes, expand, spells, static
+
+add: Step = Step("add", "{0} + {1}", lambda g, y, a, b: (g, g))
+sub: Step = Step("sub", "{0} - {1}", lambda g, y, a, b: (g, neg(g)))
+mul: Step = Step("mul", "{0} * {1}", lambda g, y, a, b: (mul(g, b), mul(g, a)))
+fma: Step = Step("fma", "tl.fma({0}, {1}, {2})", lambda g, y, a, b, c: (mul(g, b), mul(g, a), g))
+div: Step = Step("div", "divide({0}, {1})", lambda g, y, a, b: (div(g, b), neg(mul(div(g, b), y))))
+# Triton's unary minus is 0 - x, which loses the sign of zero.
+neg: Step = Step("neg", "{0} * -1", lambda g, y, x: (neg(g),))
+absolute: Step = Step("abs", "tl.abs({0})", lambda g, y, x: (mul(g, sign(x)),))
+sqrt: Step = Step("sqrt", "square_root({0})", lambda g, y, x: (div(g, mul(y, 2)),))
+rsqrt: Step = Step("rsqrt", "tl.rsqrt({0})", lambda g, y, x: (mul(mul(mul(mul(g, y), y), y), -0.5),))
+power: Step = Step(
+    "pow",
+    "libdevice.pow({0}, {1})",
+    lambda g, y, a, b: (
+        where(equal(b, 0), 0, mul(g, mul(b, power(a, sub(b, 1))))),
+        where(equal(a, 0), 0, mul(g, mul(y, log(a)))),
+    ),
+)
+log: Step = Step("log", "libdevice.log({0})", lambda g, y, x: (div(g, x),))
+where: Step = Step("where", "tl.where({0}, {1}, {2})", lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)))
+floor_divide = Step("floor_divide", "floor_divide({0}, {1})")
+
+
+def _no_slope(g: Node, y: Node, x: Node) -> tuple[Node]:
+    return (expand(as_node(0, g.dtype), g.shape),)
+
+
+rint = Step("round", "libdevice.rint({0})", _no_slope)
+floor = Step("floor", "tl.floor({0})", _no_slope)
+ceil = Step("ceil", "tl.ceil({0})", _no_slope)
+
+
+def _extreme_gradient(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    shared = where(equal(a, b), mul(g, 0.5), g)
+    return where(equal(a, y), shared, 0), where(equal(b, y), shared, 0)
+
+
+maximum = Step("maximum", "maximum({0}, {1})", _extreme_gradient)
+minimum = Step("minimum", "minimum({0}, {1})", _extreme_gradient)
+
+
+def _bound_gradient(g: Node, y: Node, x: Node, bound: Node) -> tuple[Node, Node]:
+    """Unlike a maximum, a clamp gives a value on the bound its whole gradient."""
+    return where(equal(x, y), g, 0), where(equal(x, y), 0, g)
+
+
+clamp_min = Step("clamp_min", "maximum({0}, {1})", _bound_gradient)
+clamp_max = Step("clamp_max", "minimum({0}, {1})", _bound_gradient)
+
+
+def _comparison(name: str, symbol: str) -> Callable[..., Node]:
+    step = functools.partial(Step(name, f"{{0}} {symbol} {{1}}"), dtype=torch.bool)
+
+    @spells(name, f"__{name}__")
+    def compare(a: Operand, other: Operand) -> Node:
+        dtype = result_type(a, other)
+        return step(*(cast(as_node(operand, dtype), wide(dtype)) for operand in (a, other)))
+
+    return step
+
+
+equal, not_equal = _comparison("eq", "=="), _comparison("ne", "!=")
+less, less_equal = _comparison("lt", "<"), _comparison("le", "<=")
+greater, greater_equal = _comparison("gt", ">"), _comparison("ge", ">=")
+
+
+def _bitwise(name: str, symbol: str, *spellings: str) -> Step:
+    step = Step(name, f"{{0}} {symbol} {{1}}")
+
+    def combine(a: Operand, other: Operand) -> Node:
+        dtype = result_type(a, other)
+        if dtype.is_floating_point:
+            raise TypeError(f"{symbol} needs integers or bools, but got {dtype}")
+        return step(as_node(a, dtype), as_node(other, dtype))
+
+    spells(f"__{name}__", *spellings)(combine)
+    spells(f"__i{name}__", kind="update")(combine)
+    return step
+
+
+both, either = _bitwise("and", "&", "bitwise_and", "__rand__"), _bitwise("or", "|", "bitwise_or", "__ror__")
+exclusive = _bitwise("xor", "^", "bitwise_xor", "__rxor__")
+_bitwise("lshift", "<<", "bitwise_left_shift")
+_bitwise("rshift", ">>", "bitwise_right_shift")
+spells("logical_and")(lambda a, other: both(cast(a, torch.bool), cast(other, torch.bool)))
+spells("logical_or")(lambda a, other: either(cast(a, torch.bool), cast(other, torch.bool)))
+spells("logical_not")(lambda x: exclusive(cast(x, torch.bool), True))
+spells("bitwise_not", "__invert__")(lambda x: exclusive(x, 255 if x.dtype == torch.uint8 else -1))
+spells("isnan")(lambda x: not_equal(*[cast(x, wide(x.dtype))] * 2))
+spells("isinf")(lambda x: equal(absolute(cast(x, wide(result_type(x, 0.0)))), math.inf))
+spells("isfinite")(lambda x: less(absolute(cast(x, wide(result_type(x, 0.0)))), math.inf))
+
+
+def sign(x: Node) -> Node:
+    return sub(cast(greater(x, 0), x.dtype), cast(less(x, 0), x.dtype))
+
+
+def _simple(formula: Callable[..., Node], *, floating: bool = False) -> Callable[..., Node]:
+    return lambda *operands: rounded(formula, *operands, floating=floating)
+
+
+spells("neg", "negative", "__neg__")(_simple(neg))
+spells("abs", "absolute", "__abs__")(_simple(absolute))
+spells("sign")(_simple(sign))
+spells("square", autocasts=True)(_simple(lambda x: mul(x, x)))
+spells("sqrt")(_simple(sqrt, floating=True))
+spells("rsqrt", autocasts=True)(_simple(rsqrt, floating=True))
+spells("log", autocasts=True)(_simple(log, floating=True))
+spells("maximum")(_simple(maximum))
+spells("minimum")(_simple(minimum))
+reciprocal = spells("reciprocal", autocasts=True)(_simple(lambda x: div(1, x), floating=True))
+for _step in (rint, floor, ceil):
+    spells(_step.name)(lambda x, *, step=_step: rounded(step, x) if x.dtype.is_floating_point else rounded(add, x, 0))
+
+
+@spells("add", "__add__", "__radd__")
+def _add(a: Operand, other: Operand, *, alpha: Any = 1) -> Node:
+    if alpha == 1:
+        return rounded(add, a, other)
+    return rounded(lambda a, b: fma(b, alpha, a) if a.dtype.is_floating_point else add(a, mul(b, alpha)), a, other)
+
+
+@spells("sub", "subtract", "__sub__")
+def _sub(a: Operand, other: Operand, *, alpha: Any = 1) -> Node:
+    return rounded(sub, a, other) if alpha == 1 else _add(a, other, alpha=expr.apply("mul", alpha, -1))
+
+
+@spells("div", "divide", "true_divide", "__truediv__")
+def _div(a: Operand, other: Operand, *, rounding_mode: str | None = None) -> Node:
+    if rounding_mode == "floor":
+        return _floor_divide(a, other)
+    if rounding_mode is not None:
+        raise UnsupportedError(f"rounding_mode={rounding_mode!r}")
+    if isinstance(other, Node):
+        return rounded(div, a, other, floating=True)
+    # PyTorch's CUDA kernel multiplies by a Python number's reciprocal.
+    return rounded(mul, a, expr.apply("reciprocal", other))
+
+
+@spells("floor_divide", "__floordiv__")
+def _floor_divide(a: Operand, other: Operand) -> Node:
+    if result_type(a, other).is_floating_point:
+        raise UnsupportedError("floor division of floats")
+    return rounded(floor_divide, a, other)
+
+
+@spells("pow", "__pow__", autocasts=True)
+def _pow(x: Operand, exponent: Operand) -> Node:
+    # PyTorch special-cases these exponents, and rounds each of their products.
+    special: dict[Any, Callable[[Any], Node]] = {
+        1: lambda x: rounded(mul, x, 1),
+        2: lambda x: rounded(mul, x, x),
+        3: lambda x: rounded(mul, rounded(mul, x, x), x),
+        -1: reciprocal,
+        -2: lambda x: reciprocal(rounded(mul, x, x)),
+        0.5: _simple(sqrt),
+        -0.5: _simple(rsqrt),
+    }
+    dtype = result_type(x, exponent)
+    if (formula := special.get(static(exponent))) is not None:
+        return formula(as_node(x, dtype))
+    if not dtype.is_floating_point:
+        raise UnsupportedError("a general power of integers")
+    return rounded(power, x, as_node(exponent, dtype))
+
+
+spells("remainder", "__mod__")(lambda a, other: _sub(a, rounded(mul, _floor_divide(a, other), other)))
+spells("rsub", "__rsub__")(lambda a, other: _sub(other, a))
+spells("__rtruediv__", "__rdiv__", autocasts=True)(lambda a, other: rounded(mul, reciprocal(a), other))
+spells("__rpow__", autocasts=True)(lambda a, other: _pow(other, a))
+for _name, _build in [("add", _add), ("sub", _sub), ("truediv", _div), ("div", _div), ("pow", _pow)]:
+    spells(f"__i{_name}__", kind="update")(_build)
+
+
+@spells("addcmul")
+def _addcmul(x: Node, tensor1: Node, tensor2: Node, *, value: Any = 1) -> Node:
+    return rounded(lambda x, a, b: fma(a, b, x) if value == 1 else fma(mul(a, b), value, x), x, tensor1, tensor2)
+
+
+@spells("lerp")
+def _lerp(x: Node, end: Node, weight: Operand) -> Node:
+    def formula(a: Node, b: Node, t: Node) -> Node:
+        return where(less(absolute(t), 0.5), fma(t, sub(b, a), a), fma(sub(t, 1), sub(b, a), b))
+
+    return rounded(formula, x, end, weight)
+
+
+@spells("clamp", "clip")
+def clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+    x = x if min is None else rounded(clamp_min, x, min)
+    return x if max is None else rounded(clamp_max, x, max)
+
+
+spells("clamp_min")(lambda x, min: clamp(x, min, None))
+spells("clamp_max")(lambda x, max: clamp(x, None, max))
+
+
+@spells("torch.where")
+def _where(condition: Node, input: Operand, other: Operand) -> Node:
+    if condition.dtype != torch.bool:
+        raise TypeError(f"the condition of where must be bool, but is {condition.dtype}")
+    return rounded(lambda a, b: where(condition, a, b), input, other)
+
+
+spells("Tensor.where")(lambda x, condition, other: _where(condition, x, other))
+spells("masked_fill")(lambda x, mask, value: _where(mask, as_node(value, x.dtype), x))
+
+
+@spells("Tensor.copy_", "Tensor.fill_", kind="update")
+def assign(x: Node, src: Operand, non_blocking: bool = False) -> Node:
+    value = as_node(src, x.dtype)
+    return expand(value, broadcast_shapes(x.shape, value.shape))
+
+
+spells("Tensor.zero_", kind="update")(lambda x: assign(x, 0))

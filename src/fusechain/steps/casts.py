@@ -1,0 +1,132 @@
+"""Dtypes: casts, type promotion, and the rule that puts each rounding where eager PyTorch has it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..graph import expr
+from ..graph.chain import Node, UnsupportedError
+from ..graph.expr import Expr
+from .step import Operand, Step, number, spells
+
+# Kernels hold these as raw bytes, since not every GPU has them. With each, the name of its functions in `device`.
+BYTE_FLOATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.float8_e8m0fnu: "e8m0"}
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which PyTorch does this dtype's arithmetic."""
+    return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
+
+
+def _pass_gradient(g: Node, y: Node, x: Node) -> tuple[Node]:
+    return (cast(g, wide(x.dtype)),)
+
+
+convert = Step("cast", "{0}.to({dtype})", _pass_gradient)
+nonzero = Step("nonzero", "{0} != 0")
+bitcast = Step("bitcast", "{0}.to({dtype}, bitcast=True)")
+decode = {dtype: Step(f"from_{name}", f"from_{name}({{0}})", _pass_gradient) for dtype, name in BYTE_FLOATS.items()}
+encode = {
+    torch.float8_e4m3fn: Step("to_e4m3", "to_e4m3({0}, {native_fp8})", _pass_gradient),
+    torch.float8_e5m2: Step("to_e5m2", "to_e5m2({0}, {native_fp8})", _pass_gradient),
+}
+overflow = Step("overflow", "tl.where(tl.abs({1}) >= {2}, {0} + 1, {0})", lambda g, *_: (g, None, None))
+copy = Step("copy", None, lambda g, *_: (g,))
+detach = Step("detach")
+
+
+def cast(node: Node, dtype: torch.dtype) -> Node:
+    if node.dtype == dtype:
+        return node
+    if node.op == "number" and not isinstance(node.attrs[0], Expr) and dtype not in BYTE_FLOATS:
+        return number(torch.tensor(node.attrs[0], dtype=node.dtype, device="cpu").to(dtype).item(), dtype)
+    if node.dtype in decode:
+        return cast(decode[node.dtype](node, dtype=torch.float32), dtype)
+    if dtype in encode:
+        return _to_fp8(cast(node, torch.float32), dtype)
+    if any(kind.is_complex or (kind.is_floating_point and kind.itemsize == 1) for kind in (node.dtype, dtype)):
+        raise UnsupportedError(f"a cast from {node.dtype} to {dtype}")
+    if dtype == torch.bool:
+        return nonzero(cast(node, wide(node.dtype)), dtype=dtype)
+    if any(kind != wide(kind) for kind in (node.dtype, dtype)) and torch.float32 not in (node.dtype, dtype):
+        node = convert(node, dtype=torch.float32)
+    return convert(node, dtype=dtype)
+
+
+def _to_fp8(node: Node, dtype: torch.dtype) -> Node:
+    """The hardware saturates. PyTorch goes on to the next code, which is NaN or inf, or saturates, by release."""
+    saturated = encode[dtype](node, dtype=dtype)
+    if torch.tensor(1e9, device="cpu").to(dtype).float().isfinite():
+        return saturated
+    first_to_overflow = 464.00003 if dtype == torch.float8_e4m3fn else 61440.0
+    return overflow(saturated, node, first_to_overflow, dtype=dtype)
+
+
+def result_type(*operands: Operand) -> torch.dtype:
+    nodes = [operand for operand in operands if isinstance(operand, Node)]
+    numbers = [operand for operand in operands if not isinstance(operand, Node)]
+    return _promote(
+        frozenset(node.dtype for node in nodes if node.ndim),
+        frozenset(node.dtype for node in nodes if not node.ndim),
+        frozenset(bool if isinstance(item, bool) else float if expr.is_float(item) else int for item in numbers),
+    )
+
+
+@functools.cache
+def _promote(tensors: frozenset[torch.dtype], scalars: frozenset[torch.dtype], numbers: frozenset[type]) -> torch.dtype:
+    # Tensors with axes outrank those without, and those outrank Python numbers, within one kind of dtype.
+    samples: list[Any] = [
+        torch.empty(shape, dtype=functools.reduce(torch.promote_types, dtypes), device="cpu")
+        for shape, dtypes in (((1,), tensors), ((), scalars))
+        if dtypes
+    ]
+    result = samples[0] if samples else torch.tensor(False, device="cpu")
+    for sample in [*samples[1:], *(kind(0) for kind in numbers)]:
+        result = result.new_empty(result.shape, dtype=torch.result_type(result, sample))
+    return result.dtype
+
+
+def as_node(operand: Operand, dtype: torch.dtype) -> Node:
+    return cast(operand if isinstance(operand, Node) else number(operand, wide(dtype)), dtype)
+
+
+def rounded(formula: Callable[..., Node], *operands: Operand, floating: bool = False) -> Node:
+    """One eager operation: promote the operands, compute in the wide dtype, round once. Numbers aren't rounded."""
+    dtype = result_type(*operands)
+    if floating and not dtype.is_floating_point:
+        dtype = torch.get_default_dtype()
+    if dtype.is_complex:
+        raise UnsupportedError("this operation on complex numbers")
+    exact = torch.int32 if dtype == torch.bool else wide(dtype)
+    widened = (cast(cast(item, dtype), exact) if isinstance(item, Node) else number(item, exact) for item in operands)
+    return cast(formula(*widened), dtype)
+
+
+@spells("Tensor.to", "Tensor.type", "Tensor.type_as", kind="maybe view")
+def _to(x: Node, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Node:
+    fresh = kwargs.pop("copy", False)
+    for target in [*args, *kwargs.values()]:
+        if isinstance(target, Node | torch.dtype):
+            x = cast(x, target.dtype if isinstance(target, Node) else target)
+        elif target is not None and target is not torch.preserve_format:
+            raise UnsupportedError(f"a conversion to {target}")
+    return clone(x) if fresh else x
+
+
+for _name in ("float", "double", "half", "bfloat16", "int", "long", "short", "bool"):
+    spells(f"Tensor.{_name}", kind="maybe view")(functools.partial(cast, dtype=getattr(torch, _name)))
+
+
+@spells("clone")
+def clone(x: Node, *, memory_format: torch.memory_format = torch.preserve_format) -> Node:
+    if memory_format not in (torch.preserve_format, torch.contiguous_format):
+        raise UnsupportedError(f"the memory format {memory_format}")
+    return Node(copy.name, (x,), x.shape, x.dtype, (memory_format == torch.contiguous_format,))
+
+
+spells("Tensor.contiguous", kind="maybe view")(functools.partial(clone, memory_format=torch.contiguous_format))
+spells("detach", kind="view")(detach)

@@ -1,0 +1,77 @@
+"""What quantisation needs beyond plain PyTorch: a cheap exact division, fp4 codes, and a loud end to gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graph.chain import Node, UnsupportedError
+from .arithmetic import clamp, rint
+from .casts import cast, encode
+from .step import Step, spelled_by, spells
+
+NO_GRADIENT = "a quantised result has no gradient: detach it, or call the operation without quant="
+
+shared_divide = Step("scaled", "divide_by_shared({0}, {1})")
+to_e2m1 = Step("to_e2m1", "to_e2m1({0})")
+
+
+def largest(dtype: torch.dtype) -> float:
+    """The largest magnitude that quantisation to `dtype` gives."""
+    return torch.finfo(dtype).max if dtype.is_floating_point else float(torch.iinfo(dtype).max)
+
+
+@spelled_by
+def saturate(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """``x / scale`` in fp32, clamped to the finite range of `dtype` and rounded to it, ties to even."""
+    clamped = (x / scale).clamp(-largest(dtype), largest(dtype))
+    return (clamped if dtype.is_floating_point else clamped.round()).to(dtype)
+
+
+@spells(saturate)
+def _saturate(x: Node, scale: Node, dtype: torch.dtype) -> Node:
+    quotient = shared_divide(x, scale)
+    if dtype in encode:
+        return encode[dtype](quotient, dtype=dtype)
+    clamped = clamp(quotient, -largest(dtype), largest(dtype))
+    return cast(clamped if dtype.is_floating_point else rint(clamped), dtype)
+
+
+@spelled_by
+def fp4_codes(x: Tensor, scale: Tensor) -> Tensor:
+    """``x / scale`` as e2m1 codes, one to a byte: saturating, ties to even. NaN becomes the largest code."""
+    quotient = x / scale
+    size = quotient.abs()
+    # The values are 0, 0.5, 1, 1.5, 2, 3, 4 and 6. A tie goes down from an even code, and up from an odd one.
+    ties = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0]
+    below = torch.stack([size < tie if code % 2 else size <= tie for code, tie in enumerate(ties)]).sum(0)
+    return (7 - below + 8 * (quotient.signbit() & ~quotient.isnan())).to(torch.uint8)
+
+
+spells(fp4_codes)(lambda x, scale: to_e2m1(shared_divide(x, scale), dtype=torch.uint8))
+
+
+class _RefuseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, source: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise UnsupportedError(NO_GRADIENT)
+
+
+@spelled_by
+def refuse_gradient(value: Tensor, source: Tensor) -> Tensor:
+    """A copy of `value` that is in the autograd graph if `source` is, and raises if a gradient arrives."""
+    return _RefuseGradient.apply(value, source)
+
+
+def _refuse(*nodes: Node) -> Any:
+    raise UnsupportedError(NO_GRADIENT)
+
+
+_refusal = Step("refuse_gradient", None, _refuse)
+spells(refuse_gradient)(lambda value, source: Node(_refusal.name, (value, source), value.shape, value.dtype))

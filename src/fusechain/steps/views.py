@@ -1,0 +1,308 @@
+"""Steps that only move data. Kernels turn them into index arithmetic on loads and stores."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..graph import expr, sizes
+from ..graph.chain import Node, Shape, UnsupportedError
+from ..graph.expr import Size
+from .casts import bitcast, cast
+from .reductions import reduce, total
+from .step import Step, axis_of, broadcast_shapes, elements, expand, number, spelled_by, spells, static, varargs, with_size
+
+VIEWS = ("reshape", "permute", "slice", "expand", "detach")
+
+
+def reshape(x: Node, shape: Shape) -> Node:
+    return x if shape == x.shape else Node("reshape", (x,), shape, x.dtype)
+
+
+def permute(x: Node, axes: Sequence[int]) -> Node:
+    return Node("permute", (x,), tuple(x.shape[axis] for axis in axes), x.dtype, tuple(axes))
+
+
+def narrow(x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node:
+    if length == x.shape[axis]:
+        return x
+    return Node("slice", (x,), with_size(x.shape, axis, length), x.dtype, (axis, start, step))
+
+
+def select(x: Node, axis: int, index: Size) -> Node:
+    return reshape(narrow(x, axis, index, 1), with_size(x.shape, axis))
+
+
+def cat(parts: Sequence[Node], axis: int, size: Size | None = None) -> Node:
+    size = expr.total(*(part.shape[axis] for part in parts)) if size is None else size
+    kept = tuple(part for part in parts if part.shape[axis] != 0) or (parts[0],)
+    return Node("cat", kept, with_size(parts[0].shape, axis, size), parts[0].dtype, (axis,))
+
+
+def write_through(view: Node, whole: Node, value: Node) -> Node:
+    """`whole`, with `value` in the part that the view step `view` picks from it."""
+    if view.op == "permute":
+        return permute(value, sorted(range(view.ndim), key=view.attrs.__getitem__))
+    if view.op == "expand":
+        raise RuntimeError("can't write to an expanded tensor: its elements share memory")
+    if view.op != "slice":
+        return reshape(value, whole.shape)
+    axis, start, step = view.attrs
+    size, length = whole.shape[axis], view.shape[axis]
+    if step > 1 and length != 0:
+        # See the span as `length` groups of `step` values, and replace one value in each.
+        first = start - start % step
+        if (short := first + length * step - size) > 0:
+            padded = cat([whole, zeros(with_size(whole.shape, axis, short), whole.dtype)], axis)
+            return narrow(write_through(view, padded, value), axis, 0, size)
+        span = narrow(whole, axis, first, length * step)
+        groups = reshape(span, with_size(span.shape, axis, length, step))
+        lane = narrow(groups, axis + 1, start % step, 1)
+        value = reshape(write_through(lane, groups, reshape(value, lane.shape)), span.shape)
+        start, length = first, length * step
+    stop = expr.total(start, length)
+    return cat([narrow(whole, axis, 0, start), value, narrow(whole, axis, stop, expr.apply("sub", size, stop))], axis, size)
+
+
+def zeros(shape: Shape, dtype: torch.dtype) -> Node:
+    return expand(cast(number(0, torch.float32), dtype), shape)
+
+
+def _view_gradient(g: Node, y: Node, x: Node) -> tuple[Node]:
+    return (write_through(y, zeros(x.shape, g.dtype), g),)
+
+
+def _expand_gradient(g: Node, y: Node, x: Node) -> tuple[Node]:
+    new = y.ndim - x.ndim
+    return (reshape(reduce(total, g, [a for a in range(y.ndim) if a < new or x.shape[a - new] == 1]), x.shape),)
+
+
+def _cat_gradient(g: Node, y: Node, *parts: Node) -> list[Node]:
+    (axis,) = y.attrs
+    return list(_split(g, axis, [part.shape[axis] for part in parts]))
+
+
+for _name in ("reshape", "permute", "slice"):
+    Step(_name, None, _view_gradient)
+Step("expand", None, _expand_gradient)
+Step("cat", None, _cat_gradient)
+
+
+def _fit(old: Shape, wanted: Shape) -> Shape:
+    """Complete a new shape for the sizes `old`, assuming as little as possible about them."""
+    known = sizes.current()
+    new = [known.read(size) if known.hint(size) < 0 else size for size in wanted]
+    count, given = known.hint(expr.product(*old)), known.hint(expr.product(*(size for size in new if size != -1)))
+    if new.count(-1) > 1 or min(known.hint(tuple(new)), default=0) < -1:
+        raise RuntimeError(f"shape {list(known.hint(wanted))} is invalid")
+    if (not given or count % given) if -1 in new else count != given:
+        raise RuntimeError(f"shape {list(known.hint(wanted))} is invalid for a size of {count}")
+
+    def totals() -> tuple[Size, Size]:
+        return known.resolve((expr.product(*old), expr.product(*(size for size in new if size != -1))))
+
+    def is_exact() -> bool:
+        return expr.divide(*totals()) is not None if -1 in new else expr.cancel(*totals()) in ((1, 1), (0, 0))
+
+    if not is_exact():
+        known.pin_widths(old)
+    # A plain int may be leading sizes that the function has read. Put them back, or they would become static.
+    hints = known.hint(tuple(count // given if size == -1 else size for size in new))
+    for axis, size in enumerate(new):
+        spare = set(expr.factors(expr.cancel(*totals())[0])[1])
+        for start, stop in itertools.combinations(range(len(old) + 1), 2):
+            run = known.resolve(expr.product(*old[start:stop]))
+            aligned = known.hint(expr.product(*old[stop:])) == expr.product(*hints[axis + 1 :])
+            if aligned and size == known.hint(run) and spare >= set(expr.factors(run)[1]) > set() and not is_exact():
+                known.read(run)
+                new[axis] = run
+                break
+    if -1 in new:
+        new[new.index(-1)] = known.quotient(*totals())
+    elif not is_exact():
+        known.unify(*totals())
+    return known.resolve(tuple(new))
+
+
+@spells("Tensor.view", kind="view")
+def _view(x: Node, *args: Any, **kwargs: Any) -> Node:
+    shape = varargs([*args, *kwargs.values()])
+    if not (shape and isinstance(shape[0], torch.dtype)):
+        return reshape(x, _fit(x.shape, shape))
+    if shape[0].itemsize != x.dtype.itemsize or shape[0].is_complex or torch.bool in (shape[0], x.dtype):
+        raise UnsupportedError(f"a view of {x.dtype} as {shape[0]}")
+    return x if shape[0] == x.dtype else bitcast(x, dtype=shape[0])
+
+
+spells("reshape", kind="maybe view")(_view)
+spells("view_as", kind="view")(lambda x, other: _view(x, other.shape))
+spells("reshape_as", kind="maybe view")(lambda x, other: _view(x, other.shape))
+
+
+@spells("flatten", kind="maybe view")
+def _flatten(x: Node, start_dim: int = 0, end_dim: int = -1) -> Node:
+    start, stop = axis_of(start_dim, x.ndim), axis_of(end_dim, x.ndim) + 1
+    return reshape(x, (*x.shape[:start], expr.product(*x.shape[start:stop]), *x.shape[stop:]))
+
+
+@spells("unflatten", kind="view")
+def _unflatten(x: Node, dim: int, sizes: Sequence[Size]) -> Node:
+    axis = axis_of(dim, x.ndim)
+    return reshape(x, with_size(x.shape, axis, *_fit(x.shape[axis : axis + 1], tuple(sizes))))
+
+
+@spells("unsqueeze", kind="view")
+def unsqueeze(x: Node, dim: int) -> Node:
+    axis = axis_of(dim, x.ndim + 1)
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+@spells("squeeze", kind="view")
+def _squeeze(x: Node, dim: Any = None) -> Node:
+    known = sizes.current()
+    axes = range(x.ndim) if dim is None else [axis_of(dim, x.ndim) for dim in varargs([dim])]
+    dropped = [axis for axis in axes[: x.ndim] if known.holds("eq", x.shape[axis], 1) and known.pin(x.shape[axis])]
+    return reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
+
+
+@spells("permute", kind="view")
+def _permute(x: Node, *args: Any, dims: Any = None) -> Node:
+    axes = [axis_of(dim, x.ndim) for dim in varargs(args or [dims])]
+    if sorted(axes) != list(range(x.ndim)):
+        raise RuntimeError(f"{axes} is no order of a tensor's {x.ndim} axes")
+    return permute(x, axes)
+
+
+@spells("transpose", "swapaxes", kind="view")
+def _transpose(x: Node, dim0: int, dim1: int) -> Node:
+    a, b = axis_of(dim0, x.ndim), axis_of(dim1, x.ndim)
+    return permute(x, [b if axis == a else a if axis == b else axis for axis in range(x.ndim)])
+
+
+spells("t", kind="view")(lambda x: _transpose(x, 0, -1))
+
+
+@spells("movedim", kind="view")
+def _movedim(x: Node, source: int, destination: int) -> Node:
+    axes = list(range(x.ndim))
+    axes.insert(axis_of(destination, x.ndim), axes.pop(axis_of(source, x.ndim)))
+    return permute(x, axes)
+
+
+@spells("expand", "broadcast_to", kind="view")
+def _expand(x: Node, *args: Any, size: Any = None) -> Node:
+    wanted = varargs(args or [size])
+    shape = tuple(x.shape[axis - len(wanted)] if size == -1 else size for axis, size in enumerate(wanted))
+    known, result = sizes.current(), broadcast_shapes(x.shape, shape)
+    if known.hint(result) != known.hint(shape):
+        raise RuntimeError(f"can't expand {list(known.hint(x.shape))} to {list(known.hint(shape))}")
+    return expand(x, tuple(map(known.unify, result, shape)))
+
+
+spells("expand_as", kind="view")(lambda x, other: _expand(x, other.shape))
+
+
+@spelled_by
+def heads_in_tile(x: torch.Tensor, axis: int) -> torch.Tensor:
+    """`x` itself. Under fuse the axis becomes static, so that a program holds many heads and loads their tables once."""
+    return x
+
+
+@spells(heads_in_tile, kind="view")
+def _heads_in_tile(x: Node, axis: int) -> Node:
+    from ..kernel.tiling import KNOBS
+
+    if KNOBS.get("heads", 1):
+        sizes.current().pin(x.shape[axis])
+    return x
+
+
+def axis_size(x: Node, axis: int) -> Size:
+    """The size of an axis that is about to be cut. Columns become static; leading axes needn't."""
+    known = sizes.current()
+    coefficient, atoms = expr.factors(size := known.resolve(x.shape[axis]))
+    return known.pin(size) if coefficient != 1 or known.widths.intersection(atoms) else size
+
+
+def _split(x: Node, axis: int, lengths: Sequence[Size]) -> tuple[Node, ...]:
+    starts = itertools.accumulate(lengths, expr.total, initial=0)
+    return tuple(narrow(x, axis, start, length) for start, length in zip(starts, lengths))
+
+
+@spells("split", "split_with_sizes", kind="view")
+def _split_by(x: Node, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None) -> tuple[Node, ...]:
+    known, axis = sizes.current(), axis_of(dim, x.ndim)
+    lengths, size = split_size if split_size_or_sections is None else split_size_or_sections, axis_size(x, axis)
+    if not isinstance(lengths, list | tuple):
+        size, length = known.pin(size), known.read(lengths)
+        lengths = [min(length, size - start) for start in range(0, size, max(length, 1))] or [0]
+    if not known.holds("eq", expr.total(*lengths), size) or not all(known.holds("le", 0, n) for n in lengths):
+        raise RuntimeError(f"lengths {list(known.hint(tuple(lengths)))} don't split a size of {known.hint(size)}")
+    return _split(x, axis, [known.read(length) for length in lengths] if isinstance(size, int) else lengths)
+
+
+@spells("chunk", kind="view")
+def _chunk(x: Node, chunks: int, dim: int = 0) -> tuple[Node, ...]:
+    known, axis, chunks = sizes.current(), axis_of(dim, x.ndim), static(chunks)
+    size = axis_size(x, axis)
+    if known.hint(size) % chunks == 0 and (axis == 0 or known.hint(size) != chunks):
+        return _split(x, axis, [known.quotient(size, chunks)] * chunks)
+    return _split_by(x, -(-known.pin(size) // chunks), axis)
+
+
+@spells("unbind", kind="view")
+def _unbind(x: Node, dim: int = 0) -> tuple[Node, ...]:
+    axis = axis_of(dim, x.ndim)
+    return tuple(select(x, axis, index) for index in range(sizes.current().pin(x.shape[axis])))
+
+
+@spells("cat", "concat", "concatenate")
+def concatenate(tensors: Sequence[Node], dim: int = 0) -> Node:
+    known, first = sizes.current(), tensors[0]
+    axis, dtype = axis_of(dim, first.ndim), functools.reduce(torch.promote_types, {part.dtype for part in tensors})
+    for part in tensors:
+        if known.hint(with_size(part.shape, axis, 0)) != known.hint(with_size(first.shape, axis, 0)):
+            listed = " and ".join(str(list(known.hint(node.shape))) for node in (first, part))
+            raise RuntimeError(f"shapes {listed} can't be joined along axis {axis}")
+        for a, b in zip(with_size(first.shape, axis), with_size(part.shape, axis)):
+            known.unify(a, b)
+    size = expr.total(*(axis_size(part, axis) for part in tensors))
+    return cat([cast(part, dtype) for part in tensors], axis, size)
+
+
+@spells("stack")
+def stack(tensors: Sequence[Node], dim: int = 0) -> Node:
+    return concatenate([unsqueeze(part, dim) for part in tensors], dim)
+
+
+@spells("Tensor.repeat")
+def _repeat(x: Node, *repeats: Any) -> Node:
+    counts = varargs(repeats)
+    shape = (1,) * (len(counts) - x.ndim) + x.shape
+    spaced = reshape(x, tuple(size for own in shape for size in (1, own)))
+    tiled = expand(spaced, tuple(size for pair in zip(counts, shape) for size in pair))
+    return Node("reshape", (tiled,), tuple(map(expr.product, counts, shape)), x.dtype)
+
+
+@spells("repeat_interleave")
+def _repeat_interleave(x: Node, repeats: Any, dim: int | None = None, *, output_size: Any = None) -> Node:
+    if isinstance(repeats, Node):
+        raise UnsupportedError("a tensor of repeat counts")
+    x, axis = (reshape(x, (elements(x),)), 0) if dim is None else (x, axis_of(dim, x.ndim))
+    repeated = expand(unsqueeze(x, axis + 1), with_size(x.shape, axis, x.shape[axis], repeats))
+    return reshape(repeated, with_size(x.shape, axis, expr.product(x.shape[axis], repeats)))
+
+
+@spells("F.pad")
+def _pad(x: Node, pad: Sequence[Size], mode: str = "constant", value: Any = None) -> Node:
+    if mode != "constant" or not all(sizes.current().holds("le", 0, amount) for amount in pad):
+        raise UnsupportedError("padding that isn't constant, or is negative")
+    fill = cast(number(value or 0, torch.float32 if x.dtype.is_floating_point else x.dtype), x.dtype)
+    for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
+        left, right = (expand(fill, with_size(x.shape, axis, amount)) for amount in (before, after))
+        x = concatenate([left, x, right], axis)
+    return x

@@ -1,0 +1,1 @@
+"""A function into a chain, and a chain into its backward."""

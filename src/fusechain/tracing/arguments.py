@@ -1,0 +1,124 @@
+"""A call's arguments: proxies for the trace, and the Python that checks a later call and unpacks it."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers as abstract
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..graph import sizes
+from ..graph.chain import Node, UnsupportedError, buffer, memory_order
+from ..graph.code import Code
+from ..graph.expr import Expr
+from ..steps import complex_numbers
+from . import captured, numbers
+from .proxy import Memory, Proxy
+
+PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+
+
+@dataclass(frozen=True)
+class Operand:
+    variable: str
+    tensor: torch.Tensor
+    node: Node
+
+
+def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a is b or (a.dtype == b.dtype and a.shape == b.shape and a.device == b.device and a.is_set_to(b))
+
+
+class Arguments:
+    """Each check that it writes ends in ``return MISS``."""
+
+    def __init__(self, code: Code, device: torch.device, *, merge: Callable[[torch.Tensor], bool]) -> None:
+        self.code, self.device, self._merge = code, device, merge
+        self.operands: list[Operand] = []
+        self.numbers: list[tuple[str, Expr]] = []
+        self.names: dict[Expr, str] = {}
+        self._proxies: list[Proxy] = []
+
+    def require(self, condition: str) -> None:
+        self.code.add(f"if not ({condition}): return MISS")
+
+    def visit(self, value: Any, variable: str, name: str, *, in_sequence: bool = False) -> Any:
+        """The stand-in for `value`, which a plan holds in `variable`."""
+        kind = type(value)
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, variable, name)
+        # An int in a sequence is a length or a size, so it is a run-time value. Any other int shapes the chain.
+        if isinstance(value, abstract.Real) and not captured.is_choice(value):
+            convert = int if isinstance(value, abstract.Integral) else float
+            if convert is float or in_sequence:
+                self.require(f"type({variable}) is {self.code.constant(kind)}")
+                source = variable if kind is convert else f"{convert.__name__}({variable})"
+                return self.number(convert(value), source, name)
+        if isinstance(value, list | tuple):
+            self.require(f"type({variable}) is {self.code.constant(kind)} and len({variable}) == {len(value)}")
+            parts = [
+                self.visit(part, self.code.assign("part", f"{variable}[{place}]"), f"{name}_{place}", in_sequence=True)
+                for place, part in enumerate(value)
+            ]
+            return value._make(parts) if hasattr(value, "_make") else kind(parts)
+        if kind is dict:
+            self.require(f"type({variable}) is dict and list({variable}) == {self.code.constant(list(value))}")
+            return {
+                key: self.visit(part, self.code.assign("part", f"{variable}[{self.code.constant(key)}]"), str(key))
+                for key, part in value.items()
+            }
+        if dataclasses.is_dataclass(kind) and not captured.is_constant(value):
+            self.require(f"type({variable}) is {self.code.constant(kind)}")
+            fields = {}
+            for key in (field.name for field in dataclasses.fields(value)):
+                part = self.code.assign("part", f"getattr({variable}, {key!r})")
+                fields[key] = self.visit(getattr(value, key), part, f"{name}_{key}")
+            return kind(**fields)
+        for condition in captured.conditions(self.code, value, variable, f"the argument {name}"):
+            self.require(condition)
+        return value
+
+    def number(self, value: float, source: str, name: str) -> Any:
+        symbol = sizes.current().new(value)
+        self.names[symbol] = name
+        self.numbers.append((source, symbol))
+        return numbers.wrap(symbol)
+
+    def _tensor(self, tensor: torch.Tensor, variable: str, name: str) -> Proxy:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise UnsupportedError(f"{name} isn't an ordinary strided tensor")
+        plain, dtype, device = map(self.code.constant, (PLAIN, tensor.dtype, self.device))
+        self.require(f"type({variable}) in {plain} and {variable}.dtype is {dtype} and {variable}.device == {device}")
+        for operand, proxy in zip(self.operands, self._proxies):
+            if self._merge(tensor) and same_view(tensor, operand.tensor):
+                first = operand.variable
+                self.require(f"{variable} is {first} or {self.code.constant(same_view)}({variable}, {first})")
+                return proxy
+        is_complex = tensor.is_complex()
+        if is_complex:
+            tensor = _real_pairs(tensor)
+            variable = self.code.assign("pairs", f"{self.code.constant(_real_pairs)}({variable})")
+        known, last = sizes.current(), tensor.ndim - 1 - is_complex
+        # An index tensor's last axis counts tokens, and any other's counts columns.
+        has_columns = tensor.dtype not in (torch.int32, torch.int64, torch.bool)
+        shape = tuple(known.new(size, width=has_columns and axis >= last) for axis, size in enumerate(tensor.shape))
+        order = memory_order(tensor.stride())
+        node = buffer(name, shape, tensor.dtype, order)
+        memory = Memory(node, self.device, node, dense=tensor.stride() == _dense_strides(tensor.shape))
+        if is_complex:
+            value = complex_numbers.from_pairs(node)
+            memory, order = Memory(value, self.device, twin=(memory, node)), tuple(range(value.ndim))
+        self.operands.append(Operand(variable, tensor, node))
+        self._proxies.append(Proxy.of(memory, (), order, tensor.requires_grad))
+        return self._proxies[-1]
+
+
+def _real_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj())
+
+
+def _dense_strides(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(shape[axis + 1 :].numel() for axis in range(len(shape)))

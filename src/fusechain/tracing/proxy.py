@@ -1,0 +1,151 @@
+"""Stand-ins for tensors. Views share a `Memory`, which turns in-place writes into new values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ..graph import expr, sizes
+from ..graph.chain import Node, Store, UnsupportedError, buffer
+from ..steps import views
+from . import numbers
+
+Path = tuple[Node, ...]  # View steps, from the whole memory to a part of it.
+
+# Stands for memory that an indexed write has changed. It is an error only if a result depends on it.
+UNREADABLE = "unreadable"
+
+
+def follow(path: Path, node: Node) -> Node:
+    for step in path:
+        node = step if step.operands[0] is node else replace(step, operands=(node, *step.operands[1:]))
+    return node
+
+
+def path_between(whole: Node, part: Node, ops: tuple[str, ...] = views.VIEWS) -> Path | None:
+    path: Path = ()
+    while part is not whole and part.op in ops:
+        path, part = (part, *path), part.operands[0]
+    return path if part is whole else None
+
+
+@dataclass(eq=False)
+class Memory:
+    value: Node
+    device: torch.device
+    buffer: Node | None = None  # Where it is a real tensor.
+    dense: bool = True
+    # Set where eager PyTorch may or may not have made a copy: the other memory, and its value at that time.
+    twin: tuple[Memory, Node] | None = None
+    written: list[Path] = field(default_factory=list)
+    scattered: list[Store] = field(default_factory=list)
+
+    def read(self, path: Path) -> Node:
+        if self.twin and self.twin[0].value is not self.twin[1]:
+            raise UnsupportedError("a read of what may be a view of a tensor that has since changed")
+        return follow(path, self.value)
+
+    def write(self, path: Path, value: Node) -> None:
+        if self.twin:
+            raise UnsupportedError("an in-place change of what may be a view or a copy; clone it first")
+        if any(step.op == "take" for step in path):
+            if self.buffer is None and self.value.op == "empty":
+                self.buffer = buffer("out", self.value.shape, self.value.dtype)
+            if self.buffer is None or self.written:
+                raise UnsupportedError("an indexed write to a value computed in the function")
+            self.scattered.append(Store(follow(path, self.buffer), value))
+            self.value = Node(UNREADABLE, (), self.value.shape, self.value.dtype)
+            return
+        if self.scattered:
+            raise UnsupportedError("a plain write after an indexed write to the same tensor")
+        if value is self.read(path):
+            return
+        for depth in reversed(range(len(path))):
+            value = views.write_through(path[depth], follow(path[:depth], self.value), value)
+        self.value = value
+        self.written.append(path)
+
+    def stores(self) -> list[Store]:
+        """What reaches the real tensor. Each region gets its final value, so the stores' order doesn't matter."""
+        if self.buffer is None:
+            return []
+        regions = {tuple((step.op, step.shape, step.attrs) for step in path): path for path in self.written}
+        paths = [()] if () in regions else regions.values()
+        return [*self.scattered, *(Store(follow(path, self.buffer), follow(path, self.value)) for path in paths)]
+
+
+class Proxy(torch.Tensor):
+    """It answers questions about its shape and type itself. Operations on it reach the tracer."""
+
+    memory: Memory
+    path: Path
+    order: tuple[int, ...]  # How eager PyTorch would lay out its axes, outermost first.
+    tracked: bool  # Its `requires_grad`.
+    _seen: tuple[Node, Node]
+
+    @staticmethod
+    def of(memory: Memory, path: Path, order: tuple[int, ...], tracked: bool) -> Proxy:
+        proxy = torch.Tensor._make_subclass(Proxy, _BLANK)
+        proxy.memory, proxy.path, proxy.order, proxy.tracked = memory, path, order, tracked
+        proxy._seen = (memory.value, follow(path, memory.value))
+        return proxy
+
+    @property
+    def node(self) -> Node:
+        if self._seen[0] is not self.memory.value or self.memory.twin:
+            self._seen = (self.memory.value, self.memory.read(self.path))
+        return self._seen[1]
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        known, shape = sizes.current(), self._seen[1].shape
+        if len(shape) > 1:
+            known.pin_widths(shape[-1])
+        return torch.Size([numbers.wrap(size) for size in known.resolve(shape)])
+
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self._seen[1].ndim
+
+    def numel(self) -> int:
+        return numbers.wrap(expr.product(*map(numbers.unwrap, self.shape)))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter(self.unbind())
+
+    def __repr__(self, **unused: Any) -> str:  # type: ignore[override]
+        return f"Proxy({self._seen[1]}, {self.dtype})"
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def is_complex(self) -> bool:
+        return self.dtype.is_complex
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    ndim = property(dim)  # type: ignore[assignment]
+    dtype = property(lambda self: self._seen[1].dtype)  # type: ignore[assignment]
+    device = property(lambda self: self.memory.device)  # type: ignore[assignment]
+    is_cuda = property(lambda self: self.device.type == "cuda")  # type: ignore[assignment]
+    requires_grad = property(lambda self: self.tracked)  # type: ignore[assignment]
+    T = property(lambda self: self.permute(*reversed(range(self.ndim))))  # type: ignore[assignment]
+    mT = property(lambda self: self.transpose(-1, -2))  # type: ignore[assignment]
+    real = property(torch.real)  # type: ignore[assignment]
+    imag = property(torch.imag)  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise RuntimeError("a value from inside a fused function was used after the function returned")
+
+
+_BLANK = torch.empty(0, device="meta")

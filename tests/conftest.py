@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+import support
+from fusechain.kernel import driver
+from fusechain.runtime.plan import Plans
+
+
+@pytest.fixture(scope="session")
+def interpreter():
+    return pytest.importorskip("interpreter", reason="kernels need a GPU, or Triton's interpreter").Interpreter()
+
+
+@pytest.fixture
+def kernels(request, monkeypatch):
+    """Fused functions run their kernels: on the GPU, or else in Triton's interpreter. Yields the list of launches."""
+    if support.DEVICE == "cpu":
+        request.getfixturevalue("interpreter").install(monkeypatch)
+    load, promote, used = driver.load, Plans.promote, []
+
+    def counting_load(kernel, target, device):
+        loaded = load(kernel, target, device)
+
+        def run(programs, *rest):
+            support.LAUNCHES.extend([kernel] * (programs > 0))
+            loaded.run(programs, *rest)
+
+        return driver.Loaded(run, loaded.leading, loaded)
+
+    monkeypatch.setattr(driver, "load", counting_load)
+    monkeypatch.setattr(Plans, "promote", lambda self, plan: (used.append(self), promote(self, plan)))
+    support.LAUNCHES.clear()
+    torch.manual_seed(0)
+    yield support.LAUNCHES
+    for plans in used:
+        plans.recent = ()

@@ -1,0 +1,172 @@
+"""Runs fusechain's kernels on CPU tensors in Triton's interpreter, through the real plans.
+
+The interpreter's own casts round wrongly, and it has no libdevice. Those parts are replaced by PyTorch's.
+Every load and store is checked against the bounds of the call's tensors.
+"""
+
+import contextlib
+import functools
+import sys
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from fusechain.kernel import driver
+from fusechain.kernel.target import Target
+from fusechain.runtime import torch_internals
+from fusechain.steps import device
+
+# Few processors, so that a sum across rows loops.
+TARGET = Target("cuda", 90, processors=2)
+
+_SMALL = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+_LIBDEVICE = ["exp", "exp2", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "pow"]
+
+
+def _to_torch(handle):
+    tensor = torch.from_numpy(np.array(handle.data))
+    return tensor.view(_SMALL[handle.dtype.name]) if handle.dtype.name in _SMALL else tensor
+
+
+def _from_torch(tensor, dtype):
+    if dtype.name in _SMALL:
+        small = _SMALL[dtype.name]
+        if small.itemsize == 1:  # Triton's fp8 casts saturate.
+            tensor = tensor.clamp(-torch.finfo(small).max, torch.finfo(small).max)
+        return TensorHandle(tensor.to(small).view(torch.uint8 if small.itemsize == 1 else torch.uint16).numpy(), dtype)
+    return TensorHandle(tensor.to(torch.float32).numpy().astype(interpreter._get_np_dtype(dtype)), dtype)
+
+
+def _cast(original):
+    def cast(self, source, dtype, *rounding):
+        if source.dtype.name in _SMALL or dtype.scalar.name in _SMALL:
+            return _from_torch(_to_torch(source).float(), dtype.scalar)
+        return original(self, source, dtype.scalar)
+
+    return cast
+
+
+def _elementwise(function):
+    def call(*operands):
+        tensors = [operand for operand in operands if isinstance(operand, tl.tensor)]
+        values = [_to_torch(item.handle) if isinstance(item, tl.tensor) else item for item in operands]
+        result = function(*values).numpy()
+        shape = np.broadcast_shapes(*(tuple(map(int, tensor.shape)) for tensor in tensors))
+        dtype = tensors[0].dtype
+        return tl.tensor(TensorHandle(result, dtype), tl.block_type(dtype, list(shape)) if shape else dtype)
+
+    return call
+
+
+def _fma(self, a, b, c):
+    return TensorHandle((a.data.astype(np.longdouble) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
+
+
+def _reduce(original):
+    def reduce(self, operands):
+        quick = {device.maximum: np.max, device.minimum: np.min}.get(self.combine_fn)
+        return self.min_max(operands[0], val_reduce_op=quick) if quick else original(self, operands)
+
+    return reduce
+
+
+class Interpreter:
+    def __init__(self):
+        self.loaded = {}
+        self._allowed = None
+
+    def _checked(self, original):
+        def access(builder, pointers, *args, **kwargs):
+            mask = args[0] if original.__name__ == "create_masked_load" else args[1]
+            addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+            inside = np.zeros(addresses.shape, bool)
+            for start, stop in self._allowed:
+                inside |= (addresses >= start) & (addresses < stop)
+            assert inside.all(), "a kernel touched memory outside its tensors"
+            return original(builder, pointers, *args, **kwargs)
+
+        return access
+
+    def install(self, patch):
+        """`patch` is a `pytest.MonkeyPatch`."""
+
+        def allocate(shape, strides, dtype):
+            tensor = torch.empty_strided(shape, strides, dtype=dtype)
+            tensor.untyped_storage().fill_(0xFF)  # So that an element left unwritten shows.
+            return tensor
+
+        functions = torch_internals.Device(allocate, lambda index: 0, None)
+        patch.setattr(driver, "target_of", lambda device: TARGET if device.type == "cpu" else None)
+        patch.setattr(driver, "load", self.load)
+        patch.setattr(torch_internals, "device_functions", lambda device: functions)
+        patch.setattr(InterpreterBuilder, "create_fp_to_fp", _cast(InterpreterBuilder.cast_impl))
+        patch.setattr(InterpreterBuilder, "cast_impl", _cast(InterpreterBuilder.cast_impl))
+        patch.setattr(InterpreterBuilder, "create_fma", _fma)
+        for name in ("create_masked_load", "create_masked_store"):
+            patch.setattr(InterpreterBuilder, name, self._checked(getattr(InterpreterBuilder, name)))
+        patch.setattr(interpreter.ReduceOps, "apply_impl", _reduce(interpreter.ReduceOps.apply_impl))
+
+    def load(self, kernel, target, device):
+        key = (kernel.source, kernel.threads, tuple((p.type, p.divisor) for p in kernel.parameters))
+        if key not in self.loaded:
+            self.loaded[key] = driver.Loaded(functools.partial(self._run, kernel, driver.jitted(kernel)), (None,), None)
+        return self.loaded[key]
+
+    def _run(self, kernel, function, programs, y, z, stream, unused, *values):
+        tensors = [item for item in _plan_frame().f_locals.values() if isinstance(item, torch.Tensor)]
+        self._allowed = [(t.data_ptr(), t.data_ptr() + _span(t)) for t in tensors if t.numel()]
+        with _language(function), np.errstate(all="ignore"):
+            arguments = [_argument(parameter, value) for parameter, value in zip(kernel.parameters, values, strict=True)]
+            interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
+            # Backwards, since a GPU promises no order.
+            for program in reversed(range(programs)):
+                interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+                function.fn(*arguments)
+
+
+def _span(tensor):
+    return tensor.itemsize * (1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())))
+
+
+def _argument(parameter, value):
+    dtype = tl.str_to_ty(parameter.type, None)
+    assert not isinstance(value, int) or value % parameter.divisor == 0, f"{parameter.name} breaks its promised divisor"
+    data = np.array([value], dtype=np.uint64 if dtype.is_ptr() else interpreter._get_np_dtype(dtype))
+    return tl.tensor(TensorHandle(data, dtype), dtype)
+
+
+@contextlib.contextmanager
+def _language(function):
+    """Triton's language runs on arrays inside this block alone, so that the same process can still compile."""
+    with pytest.MonkeyPatch.context() as patch:
+        scopes = [interpreter._patch_lang(function.fn), interpreter._patch_lang(tl.standard.sum.fn)]
+        patch.setattr(triton.JITFunction, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
+        tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+        tl.range = _range
+        for name in _LIBDEVICE:
+            patch.setattr(libdevice, name, _elementwise(getattr(torch, name)))
+        patch.setattr(libdevice, "rint", _elementwise(torch.round))
+        for name in ("gdc_wait", "gdc_launch_dependents"):
+            patch.setattr(tl.extra.cuda, name, lambda: None)
+        try:
+            yield
+        finally:
+            for scope in reversed(scopes):
+                scope.restore()
+
+
+def _range(*bounds, **unused):
+    return (tl.full([], start, tl.int32) for start in range(*bounds))
+
+
+def _plan_frame():
+    frame = sys._getframe()
+    while frame.f_code.co_name != "plan":
+        frame = frame.f_back
+    return frame
