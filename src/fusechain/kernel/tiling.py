@@ -88,7 +88,7 @@ def tile(section: Section, layouts: Mapping[Node, Layout], threads: int | None =
     for address in streamed:
         by_buffer[address.buffer] = max(by_buffer.get(address.buffer, 0), tiling.filled(address.axes))
     width = max(*by_buffer.values(), *map(tiling.filled, shapes))
-    tiling.threads = threads or KNOBS.get("threads") or min(max(power_of_two(width // per_thread), least), MAX_THREADS)
+    tiling.threads = threads or KNOBS.get("threads") or min(max(power_of_two(width // per_thread), least), KNOBS.get("most", MAX_THREADS))
     if section.rows:
         tiling.rows = KNOBS.get("rows") or max(tiling.threads * per_thread // power_of_two(width), 1)
     return tiling
@@ -97,11 +97,14 @@ def tile(section: Section, layouts: Mapping[Node, Layout], threads: int | None =
 def _vector(axis: Axis, streamed: list[Address], layouts: Mapping[Node, Layout]) -> int:
     """One count for all tensors, or values would have to change threads between a load and a store."""
     counts = [WIDEST_ACCESS]
-    for address in streamed:
-        step = address.offset.coefficient(axis)
-        if step in (1, 2):
-            others = [expr.factors(c)[0] for value, c in address.offset.terms if value is not axis and value.axes and all(a.is_inner for a in value.axes)]
-            aligned = layouts[address.buffer].alignment // address.dtype.itemsize
-            start = address.offset.offset - (address.offset.offset % 2 if step == 2 else 0)
-            counts.append(max(math.gcd(aligned, start, expr.factors(axis.extent)[0] * step, *others) // step, 1))
+    along = [address for address in streamed if address.offset.coefficient(axis) in (1, 2)]
+    for address in along:
+        if any(address.axes < other.axes for other in along):  # A table that several heads share.
+            continue
+        step = expr.factors(address.offset.coefficient(axis))[0]
+        terms = [term for term in address.offset.terms if term[0] is not axis]
+        others = [expr.factors(c)[0] for value, c in terms if isinstance(value, Axis) and value.is_inner]
+        aligned = layouts[address.buffer].alignment // address.dtype.itemsize
+        start = address.offset.offset // step * step
+        counts.append(max(math.gcd(aligned, start, expr.factors(axis.extent)[0] * step, *others) // step, 1))
     return min(*counts, KNOBS.get("vector", 16))

@@ -43,15 +43,19 @@ def like(name: str, tensor: Tensor, x: Tensor) -> Tensor:
     return values
 
 
-def fits(shape: tuple[int, ...], within: tuple[int, ...]) -> bool:
-    """Whether `shape` broadcasts to `within`."""
-    return len(shape) <= len(within) and all(a == b or a == 1 for a, b in zip(shape[::-1], within[::-1]))
+def fits(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether `tensor` broadcasts to `shape`. Comparing sizes with 1 would give a batch of one its own trace."""
+    try:
+        tensor.expand(shape)
+    except RuntimeError:
+        return False
+    return True
 
 
 def broadcast(name: str, tensor: Tensor, x: Tensor) -> Tensor:
     """The operand in fp32, with a shape that broadcasts to that of `x`."""
     values = floats(name, tensor)
-    if not fits(values.shape, x.shape):
+    if not fits(values, x.shape):
         raise ValueError(f"{name} has shape {list(values.shape)}, which doesn't broadcast to x's {list(x.shape)}")
     return values
 

@@ -27,7 +27,7 @@ class Quantized:
     global_scale: Tensor | None = None
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return dequantize(self.values, self.scale, self.format, self.global_scale, dtype)
+        return dequantize(self, dtype)
 
 
 @fuse
@@ -127,10 +127,16 @@ def _by_blocks(x: Tensor, format: BlockFormat, given: Tensor | None) -> Quantize
 
 
 @fuse
-def dequantize(values: Tensor, scale: Tensor, format: Format, global_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
+    scale = quantized.scale
+    x = _product(quantized.values.detach(), scale.detach(), quantized.format, quantized.global_scale).to(dtype)
+    return refuse_gradient(x, scale) if torch.is_grad_enabled() and scale.requires_grad else x
+
+
+def _product(values: Tensor, scale: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
     x = _from_fp4(values.view(torch.uint8)) if values.dtype == FP4 else values.float()
     if not isinstance(format, BlockFormat):
-        return (x * (scale.float() if scale.shape == (*x.shape[:-1], 1) else scale.float().reshape(()))).to(dtype)
+        return x * (scale.float() if scale.ndim == x.ndim else single(scale))
     scale, blocks = scale.float(), blocks_of(x, format.block)
     counts = [block.shape[-2] for block in blocks]
     if format.layout == "tiled":
@@ -138,7 +144,7 @@ def dequantize(values: Tensor, scale: Tensor, format: Format, global_scale: Tens
     if global_scale is not None:
         scale = scale * single(global_scale)
     parts = [(block * part[..., None]).flatten(-2) for block, part in zip(blocks, scale.split(counts, -1))]
-    return torch.cat(parts, -1).to(dtype)
+    return torch.cat(parts, -1)
 
 
 def _from_fp4(packed: Tensor) -> Tensor:

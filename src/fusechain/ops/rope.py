@@ -98,7 +98,7 @@ def rope(
             raise ValueError(f"the tables have {cos.shape[-1]} columns, but rotary_dim {turning} needs {turning // 2}")
         _check_tokens(q, x, axis)
         spread = [table.unsqueeze(axis) if table.ndim >= -axis - 1 else table for table in tables]
-        if not checks.fits(spread[0].shape[:-1], row.shape[:-1]):
+        if not checks.fits(spread[0], (*row.shape[:-1], turning // 2)):
             source = "the tables give" if positions is None else "positions gives"
             raise ValueError(
                 f"{source} tokens of shape {list(tables[0].shape[:-1])}, which don't fit {name}'s "

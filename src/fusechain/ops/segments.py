@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -23,10 +23,10 @@ def run_of_each_row(segments: Segments, x: Tensor) -> Tensor:
         if checks.indexes("segments", segments).ndim != 1:
             raise ValueError(f"segments has shape {list(segments.shape)}, but must be a list of lengths")
         lengths: Sequence = segments.long().unbind()
-    elif not isinstance(segments, list | tuple) or not all(hasattr(length, "__index__") for length in segments):
+    elif not isinstance(segments, list | tuple) or not all(isinstance(length, Integral) for length in segments):
         raise TypeError(f"segments is {segments!r}, but must be a list of ints or an integer tensor")
     else:
-        lengths = [length if isinstance(length, int) else operator.index(length) for length in segments]
+        lengths = [length if isinstance(length, int) else int(length) for length in segments]
     if not lengths:
         raise ValueError("segments is empty, but needs at least one length")
     ends = list(itertools.accumulate(lengths))

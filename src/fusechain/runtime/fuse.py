@@ -16,6 +16,7 @@ from ..graph.expr import source
 from ..kernel import driver, layout
 from ..kernel.target import Target
 from ..tracing.arguments import PLAIN
+from ..tracing.captured import plain_function
 from ..tracing.trace import Trace, leaves, trace
 from . import results, torch_internals
 from .autograd import Differentiable
@@ -66,8 +67,8 @@ def unfused() -> Iterator[None]:
 
 class Fused:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.plans = with_out(function), Plans()
-        self.name = getattr(function, "__name__", "the function")
+        self.function, self.plans = with_out(plain_function(function)), Plans()
+        self.name = getattr(self.function, "__name__", "the function")
 
     def device(self, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device | None:
         devices = {leaf.device: None for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)}

@@ -29,7 +29,11 @@ class Operand:
 
 
 def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a is b or (a.dtype == b.dtype and a.shape == b.shape and a.device == b.device and a.is_set_to(b))
+    if a is b:
+        return True
+    if a.data_ptr() != b.data_ptr() or a.dtype != b.dtype or a.shape != b.shape or a.is_meta or not a.numel():
+        return False
+    return all(p == q or size == 1 for p, q, size in zip(a.stride(), b.stride(), a.shape))
 
 
 class Arguments:

@@ -38,6 +38,16 @@ def is_constant(value: Any) -> bool:
     return is_choice(value) or isinstance(value, numbers.Number | str | slice | range | torch.device)
 
 
+def plain_function(function: Any) -> Any:
+    """The function inside a module that holds nothing else. transformers wraps its RoPE so, to swap in hub kernels."""
+    if not isinstance(function, torch.nn.Module) or vars(function).keys() != vars(torch.nn.Module()).keys():
+        return function
+    held = [cell.cell_contents for cell in getattr(function.forward, "__closure__", None) or ()]
+    inside = [item for item in held if isinstance(item, types.FunctionType)]
+    is_bare = not [*function.parameters(), *function.buffers(), *function.children()]
+    return inside[0] if is_bare and len(inside) == 1 else function
+
+
 def _same(a: Any, b: Any) -> bool:
     """Equal, and of the same types throughout: 1 and 1.0 trace differently."""
     return type(a) is type(b) and is_constant(a) and repr(a) == repr(b)
@@ -45,9 +55,9 @@ def _same(a: Any, b: Any) -> bool:
 
 def conditions(code: Code, value: Any, source: str, name: str, seen: set[Any] | None = None) -> Iterator[str]:
     """Python expressions that hold while `source` still means `value`."""
-    if is_choice(value) or isinstance(value, (*_CALLABLES, functools.partial)):
+    if is_choice(value) or isinstance(plain_function(value), (*_CALLABLES, functools.partial)):
         yield f"{source} is {code.constant(value)}"
-        yield from of_function(code, value, seen)
+        yield from of_function(code, plain_function(value), seen)
     elif type(value) in (int, str):
         yield f"type({source}) is {type(value).__name__} and {source} == {code.constant(value)}"
     elif is_constant(value):
