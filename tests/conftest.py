@@ -25,7 +25,7 @@ def kernels(request, monkeypatch):
             support.LAUNCHES.extend([kernel] * (programs > 0))
             loaded.run(programs, *rest)
 
-        return driver.Loaded(run, loaded.leading, loaded)
+        return driver.Loaded(run, loaded.leading, loaded.resident, loaded)
 
     monkeypatch.setattr(driver, "load", counting_load)
     monkeypatch.setattr(Plans, "promote", lambda self, plan: (used.append(self), promote(self, plan)))

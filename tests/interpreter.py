@@ -22,8 +22,8 @@ from fusechain.kernel.target import Target
 from fusechain.runtime import torch_internals
 from fusechain.steps import device
 
-# Few processors, so that a sum across rows loops.
-TARGET = Target("cuda", 90, processors=2)
+TARGET = Target("cuda", 90)
+RESIDENT = 4  # So few programs that a sum across rows loops.
 
 _SMALL = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _LIBDEVICE = ["exp", "exp2", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "pow"]
@@ -62,6 +62,11 @@ def _elementwise(function):
         return tl.tensor(TensorHandle(result, dtype), tl.block_type(dtype, list(shape)) if shape else dtype)
 
     return call
+
+
+def _assembly(text, constraints, operands, dtype, *unused):
+    meaning = {"cvt": lambda x: x.to(dtype), "ex2": tl.exp2, "rcp": lambda x: 1 / x}
+    return meaning[text.partition(".")[0]](*operands)
 
 
 def _fma(self, a, b, c):
@@ -115,7 +120,7 @@ class Interpreter:
     def load(self, kernel, target, device):
         key = (kernel.source, kernel.threads, tuple((p.type, p.divisor) for p in kernel.parameters))
         if key not in self.loaded:
-            self.loaded[key] = driver.Loaded(functools.partial(self._run, kernel, driver.jitted(kernel)), (None,), None)
+            self.loaded[key] = driver.Loaded(functools.partial(self._run, kernel, driver.jitted(kernel)), (None,), RESIDENT, None)
         return self.loaded[key]
 
     def _run(self, kernel, function, programs, y, z, stream, unused, *values):
@@ -152,6 +157,7 @@ def _language(function):
         for name in _LIBDEVICE:
             patch.setattr(libdevice, name, _elementwise(getattr(torch, name)))
         patch.setattr(libdevice, "rint", _elementwise(torch.round))
+        patch.setattr(tl, "inline_asm_elementwise", _assembly)
         for name in ("gdc_wait", "gdc_launch_dependents"):
             patch.setattr(tl.extra.cuda, name, lambda: None)
         try:

@@ -72,7 +72,7 @@ def test_block_formats_after_a_chain(format):
     x, r, w = randn(5, 1024), randn(5, 1024), randn(1024)
     check(fc.add_rms_norm, x, r, w, quant=format.with_layout("tiled"))
     check(fc.swiglu, x, quant=format.with_layout("column"))
-    check(fc.rms_norm, randn(2, 65536), quant=format)
+    check(fc.rms_norm, randn(2, 65536), randn(65536, dtype=FP32), quant=format)
 
 
 def test_block_fp8_is_its_formula():

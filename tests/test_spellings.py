@@ -127,10 +127,17 @@ def test_close(name, dtype):
 
 
 @needs_gpu
-@pytest.mark.parametrize("activation", [F.silu, torch.sigmoid, torch.tanh, F.gelu])
+@pytest.mark.parametrize("activation", [F.silu, torch.sigmoid, torch.tanh, lambda x: F.gelu(x, approximate="tanh")])
 def test_activations_keep_eagers_bits(activation):
     x = randn(1024, 4096) * 2
     assert (fc.fuse(lambda x: activation(x))(x) == activation(x)).double().mean() >= 0.9999
+
+
+@needs_gpu
+def test_exact_gelu_differs_only_where_one_plus_erf_cancels():
+    x = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(BF16).nan_to_num()
+    differing = x[fc.fuse(lambda x: F.gelu(x))(x) != F.gelu(x)]
+    assert len(differing) <= 11 and (differing < -2).all()
 
 
 def llama_block(x, residual, gate, scale, shift, w):

@@ -24,7 +24,7 @@ class Expr:
 Size = int | Expr
 Number = int | float | Expr
 
-SYMBOLS = ("int", "float", "stride", "chunks")
+SYMBOLS = ("int", "float", "stride", "chunks", "resident")
 
 
 def reciprocal(value: float) -> float:

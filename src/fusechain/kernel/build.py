@@ -28,6 +28,9 @@ from .tiling import KNOBS, Tiling, tile
 # Row counts below this are counted in 32 bits, with room for a last tile that overshoots.
 NARROW_COUNT = 2**30
 
+# How many programs of the first kernel the GPU runs at once. It is known only when that is compiled.
+RESIDENT_PROGRAMS = Expr("resident", ())
+
 _HELPERS = sorted({name for step in STEPS.values() for name in re.findall(r"(?<![.\w])[a-z]\w+(?=[()])", step.triton or "")})
 
 
@@ -92,10 +95,10 @@ def _kernel(
     program = code.assign("program", "tl.program_id(0)" + (".to(tl.int64)" * (parameters.count_type == torch.int64)))
     first: Size = 0
     for part, tiling in zip(parts, tilings):
-        shares = _shares(part, tiling, target)
+        shares = _shares(part, tiling)
         own = [write.address.buffer.shape[0] for write in part.writes if write.summed]
         chunks |= {symbol: shares for symbol in own if isinstance(symbol, Expr)}
-        count = expr.product(part.count(part.groups), shares, *map(tiling.steps, tiling.spread))
+        count = expr.product(part.count(part.groups), own[0] if own else shares, *map(tiling.steps, tiling.spread))
         stop = expr.total(first, count)
         header = "else"
         if part is not parts[-1]:
@@ -118,14 +121,13 @@ def _kernel(
     return Kernel(name, "\n".join([*imports, "", "", signature, body, ""]), used, threads, first)
 
 
-def _shares(section: Section, tiling: Tiling, target: Target) -> Size:
+def _shares(section: Section, tiling: Tiling) -> Size:
     """The programs among which the rows of one group are divided."""
     tiles = expr.ceil_divide(section.count(section.rows), tiling.rows)
     if not section.sums_rows:
         return tiles
-    others = expr.product(section.count(section.groups), *map(tiling.steps, tiling.spread))
-    resident = target.processors * KNOBS.get("resident_programs", max(512 // tiling.threads, 1))
-    return expr.apply("max", expr.apply("min", tiles, expr.apply("floordiv", resident, expr.apply("max", others, 1))), 1)
+    others = expr.apply("max", expr.product(section.count(section.groups), *map(tiling.steps, tiling.spread)), 1)
+    return expr.apply("max", expr.apply("min", tiles, expr.apply("floordiv", RESIDENT_PROGRAMS, others)), 1)
 
 
 def _traffic(parts: Sequence[Section]) -> Size:

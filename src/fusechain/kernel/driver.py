@@ -23,6 +23,7 @@ class Loaded:
 
     run: Callable[..., None]
     leading: tuple[Any, ...]
+    resident: int  # How many of its programs the GPU runs at once.
     compiled: Any  # Triton unloads a kernel when this is collected.
 
 
@@ -40,7 +41,7 @@ def target_of(device: torch.device) -> Target | None:
         arch = properties.gcnArchName.partition(":")[0]
     elif (arch := properties.major * 10 + properties.minor) < 80:
         return None
-    return Target("hip" if torch.version.hip else "cuda", arch, properties.warp_size, properties.multi_processor_count)
+    return Target("hip" if torch.version.hip else "cuda", arch, properties.warp_size)
 
 
 def jitted(kernel: Kernel) -> Any:
@@ -72,5 +73,14 @@ def load(kernel: Kernel, target: Target, device: torch.device) -> Loaded:
             with torch.cuda.device(device):
                 compiled = compile(kernel, target)
                 run = compiled.run  # This loads the kernel, so it comes before `function`.
-            _loaded[key] = Loaded(run, (compiled.function, compiled.packed_metadata, None, None, None), compiled)
+            leading = (compiled.function, compiled.packed_metadata, None, None, None)
+            _loaded[key] = Loaded(run, leading, _resident(compiled, kernel.threads, device), compiled)
         return _loaded[key]
+
+
+def _resident(compiled: Any, threads: int, device: torch.device) -> int:
+    gpu = torch.cuda.get_device_properties(device)
+    registers = -(-max(compiled.n_regs, 1) // 8) * 8 * threads  # They are handed out in eights.
+    shared = compiled.metadata.shared + 1024  # The driver keeps 1 KiB for each program.
+    limits = (65536 // registers, gpu.shared_memory_per_multiprocessor // shared, 1024 // threads)
+    return gpu.multi_processor_count * KNOBS.get("resident_programs", max(min(limits), 1))

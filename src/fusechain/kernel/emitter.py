@@ -18,7 +18,7 @@ import torch
 from ..graph.chain import topological
 from ..graph.expr import Expr
 from ..steps import STEPS
-from ..steps.casts import BYTE_FLOATS
+from ..steps.casts import BYTE_FLOATS, round_pairs
 from ..steps.reductions import COMBINE, neutral
 from . import hazards
 from .parameters import type_name
@@ -52,16 +52,19 @@ Sink = Write | Accumulate
 class Emitter(Tile):
     def __init__(self, *args: Any, target: Target, number_names: dict[Expr, str]) -> None:
         super().__init__(*args)
+        self.reducing = 0
+        self.passes = 0
         self.target, self.number_names = target, number_names
         section = self.section
         self.loops = {*self.tiling.looped, *([ROWS] if section.sums_rows else [])}
         self.in_place = any(hazards.conflicts(section, section))
         self.uses = Counter(operand for item in (*section.values, *section.writes) for operand in item.operands)
         self.loads = {self._place(v.operands[0], v.operands[1:]): v for v in section.values if v.op == "load"}
-        self.for_loads = set(topological(self.loads.values()))
         self.depth: dict[Value, int] = {}
         for value in section.values:
             self.depth[value] = max((self.depth[o] for o in value.operands), default=0) + bool(value.reduced)
+        early = section.streamed_loads if self.tiling.late_tables else self.loads.values()
+        self.early = set(topological(load for load in early if not self.depth[load]))
         self.row_loop = ("", "")  # Its range, and the number of rows.
 
     @staticmethod
@@ -117,17 +120,14 @@ class Emitter(Tile):
         roots = [*needed, *(operand for sink in sinks for operand in sink.operands)]
         pending = topological(roots, lambda value: () if value in self.names else value.operands)
         ready = [value for value in pending if value not in self.names and self._loops_of(value) <= entered]
-        # All loads are issued before the first wait, so that their latencies overlap.
-        late = KNOBS.get("late", 0)
-        ready.sort(key=lambda value: (self.depth[value], value not in self.for_loads))
-        if late:
-            ready = [value for value in pending if value in ready]
+        # Early loads come first, so that their latencies overlap. The rest keeps the order of the chain.
+        ready.sort(key=lambda value: value not in self.early)
         for value in ready:
             if value in self.names:
                 continue
             if self.loops.intersection(value.reduced):
-                alike = [v for v in ready if v.reduced == value.reduced and self.depth[v] == self.depth[value]]
-                self._looped_reductions([value] if late else alike, entered)
+                alike = [v for v in ready if v not in self.names and v.reduced == value.reduced and self.depth[v] == self.depth[value]]
+                self._looped_reductions(alike, entered)
             else:
                 self._define(value)
         here = [sink for sink in sinks if self._loops_of(sink) <= entered]
@@ -153,6 +153,9 @@ class Emitter(Tile):
         else:
             extent = self.parameters.count(axis.extent, "terms")
             with self.code.block(f"for {start} in tl.range(0, {extent}, {self.block(axis)}{KNOBS.get('range', '')})"):
+                self.passes += 1
+                if KNOBS.get("snake") and axis.is_inner and self.passes % 2 == 0:
+                    start = f"({(self.tiling.steps(axis) - 1) * self.block(axis)} - {start})"
                 self.bind(axis, start)
                 yield
         self.names, self.coordinates, self.masks = outside
@@ -163,7 +166,9 @@ class Emitter(Tile):
 
     def _looped_reductions(self, values: Sequence[Value], entered: set[Axis]) -> None:
         totals = [self._accumulator(value.op, value.operands[0], frozenset(value.reduced)) for value in values]
+        self.reducing = 1
         self._block(totals, entered - set(values[0].reduced))
+        self.reducing = 0
         for value, total in zip(values, totals):
             text = self._reduced(value.op, total.name, self.sides(total.axes), value.reduced)
             self.names[value] = self.code.assign(value.op, text)
@@ -179,9 +184,9 @@ class Emitter(Tile):
 
     def _reduced(self, op: str, text: str, sides: Sides, over: Sequence[Axis]) -> str:
         places = [place for place, side in enumerate(sides) if side in over]
-        if len(places) > 1 and places == list(range(places[0], len(sides))):
-            shape = self.shape(sides)
-            text, places = f"tl.reshape({text}, {[*shape[: places[0]], math.prod(shape[places[0] :])]})", places[:1]
+        # Only a whole tile is flattened. Triton 3.6 sums wrongly along a flattened side whose lanes interleave with rows.
+        if len(places) == len(sides) > 1:
+            text, places = f"tl.reshape({text}, [{math.prod(self.shape(sides))}])", [0]
         for place in reversed(places):
             text = str(STEPS[op].triton).format(text, axis=place)
         return text
@@ -201,15 +206,28 @@ class Emitter(Tile):
         elif value.reduced:
             text, sides = self._padded(value.op, value.operands[0], frozenset(value.reduced))
             self.names[value] = self.code.assign(value.op, self._reduced(value.op, text, sides, value.reduced))
+        elif self._rounds_slowly(value):
+            text = str(round_pairs.triton).format(self.names[value.operands[0]], dtype=type_name(value.dtype))
+            self.names[value] = self.code.assign("rounded", text)
         elif value.op == "cast" and (line := self._own_line(value.operands[0])) is not None:
             name = self.names[value] = self.names[value.operands[0]]
             head, _, text = self.code.lines[line].partition(f"{name} = ")
             self.code.lines[line] = f"{head}{name} = {text if _is_call(text) else f'({text})'}.to({type_name(value.dtype)})"
         else:
             operands = [self._operand(operand, value, sides) for operand in value.operands]
-            options = {"dtype": type_name(value.dtype), "native_fp8": self.target.is_hopper_or_later}
+            options = {"dtype": type_name(value.dtype), "native": self.target.is_hopper_or_later}
             wanted = self.names[value.operands[0]] if value.op == "cast" else value.op
             self.names[value] = self.code.assign(wanted, str(STEPS[value.op].triton).format(*operands, **options))
+
+    def _rounds_slowly(self, value: Value) -> bool:
+        if not (value.op == "cast" and value.dtype in (torch.float16, torch.bfloat16) and self.uses[value] > 1):
+            return False
+        # The compiler does one operation on two half floats in half precision, with no rounding of its own.
+        source = value.operands[0]
+        is_native = source.op in ("add", "sub", "mul") and all(
+            term.op == "cast" and term.operands[0].dtype == value.dtype for term in source.operands
+        )
+        return self.target.is_hopper_or_later and bool(self.sides(value.axes)) and not is_native
 
     def _own_line(self, value: Value) -> int | None:
         """The line that defines a value with one user, which a cast can then join."""
@@ -250,8 +268,8 @@ class Emitter(Tile):
         if conditions:  # What an index out of range reads.
             poison = "0xFF" if value.dtype in BYTE_FLOATS else 'float("nan")'
             options.append(f"other={poison if value.dtype.is_floating_point else 0}")
-        if KNOBS.get("evict") and {*self.section.rows} <= value.axes:
-            options.append(f"eviction_policy={KNOBS['evict']!r}")
+        if KNOBS.get("evict") and value in self.section.streamed_loads and self._loops_of(value):
+            options.append(f"eviction_policy={KNOBS['evict'][self.reducing]!r}")
         name = self.names[value] = self.code.assign(wanted, f"tl.load({', '.join([pointer, *options])})")
         if axis:
             self.names[even], self.names[odd] = halves = [self.code.name(f"{name}_{half}") for half in ("even", "odd")]

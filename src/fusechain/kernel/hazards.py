@@ -10,20 +10,8 @@ from .sections import Section
 from .values import Address, Axis, Index
 
 
-def _span(index: Index) -> tuple[float, float]:
-    if not all(isinstance(value, Axis) for value in index.values):
-        return -math.inf, math.inf
-    highest = index.highest()
-    return index.offset, math.inf if highest is None else highest
-
-
-def _may_meet(a: Address, b: Address) -> bool:
-    spans = zip(map(_span, a.indexes), map(_span, b.indexes))
-    return a.buffer is b.buffer and all(p[0] <= q[1] and q[0] <= p[1] for p, q in spans)
-
-
 def conflicts(reader: Section, writer: Section) -> Iterator[tuple[Address, Address]]:
-    return ((read, w.address) for read in reader.reads for w in writer.writes if _may_meet(read, w.address))
+    return ((read, w.address) for read in reader.reads for w in writer.writes if read.may_meet(w.address))
 
 
 def is_safe(section: Section, divided: Collection[Axis]) -> bool:
@@ -44,7 +32,7 @@ def is_safe(section: Section, divided: Collection[Axis]) -> bool:
 def _in_one_cell(a: Index, b: Index, shared: Sequence[tuple[object, object]]) -> bool:
     """Whether, apart from the shared terms, both indexes stay within one step of the finest of those."""
     steps = [coefficient for _, coefficient in shared if isinstance(coefficient, int)]
-    ends = [end for index in (a, b) for end in _span(Index(tuple(set(index.terms) - set(shared)), index.offset))]
+    ends = [end for index in (a, b) for end in Index(tuple(set(index.terms) - set(shared)), index.offset).span()]
     return len(steps) == len(shared) and all(map(math.isfinite, ends)) and len({e // min(steps) for e in ends}) == 1
 
 

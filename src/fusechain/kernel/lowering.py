@@ -48,7 +48,9 @@ def lower(stores: Sequence[Store], layouts: Mapping[Node, Layout]) -> list[Write
     # The two values of a pair are always separate pieces: as an axis, they would limit loads to two values.
     refinements: dict[Size, Cut | Split] = {2: Cut(1)}
     for node in topological(store.value for store in stores):
-        if node.op == "reshape":
+        if node.op == "slice" and node.attrs[2] == 2 and (size := node.operands[0].shape[node.attrs[0]]) % 2 == 0:
+            refinements.setdefault(size, Split(2))
+        elif node.op == "reshape":
             for old, new in _groups(node.operands[0].shape, node.shape):
                 sizes = [node.shape[axis] for axis in new]
                 if len(old) == 1 and all(isinstance(size, int) for size in sizes):

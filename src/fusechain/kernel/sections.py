@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -36,6 +39,12 @@ class Section:
         choices = topological(loads, lambda value: value.operands[1:] if value.op == "where" else ())
         return [value for value in choices if isinstance(value, Address)]
 
+    @functools.cached_property
+    def streamed_loads(self) -> list[Value]:
+        """The loads that differ for every row, unlike those of weights and tables."""
+        loads = [value for value in self.values if value.op == "load"]
+        return [load for load in loads if {*self.groups, *self.rows} <= load.axes and not _is_shared(load, loads)]
+
     def merged(self, axes: Sequence[Axis]) -> list[Axis]:
         return [axis for axis in axes if axis in self.extents]
 
@@ -43,13 +52,40 @@ class Section:
         return expr.product(*(axis.extent for axis in axes))
 
 
+def _is_shared(load: Value, loads: Sequence[Value]) -> bool:
+    """Whether it is indexed by a computed value, or serves several heads."""
+    is_indexed = any(not isinstance(term, Axis) and term.axes for term in load.operands[0].operands)
+    return is_indexed or any(load.axes < other.axes for other in loads)
+
+
 def sections(writes: Sequence[Write], layouts: Mapping[Node, Layout]) -> list[Section]:
-    grouped: dict[tuple[frozenset[Axis], frozenset[Axis]], list[Write]] = {}
+    grouped: list[list[Write]] = []
     for write in sorted(writes, key=lambda write: not write.summed):
-        outer = frozenset(axis for axis in write.domain if not axis.is_inner)
-        keys = (key for key in grouped if key[0] == outer and not write.summed)
-        grouped.setdefault(next(keys, (outer, write.summed)), []).append(write)
-    return [_section(members, summed, layouts) for (_, summed), members in grouped.items()]
+        joined = [group for group in grouped if any(_belong_together(write, other) for other in group)]
+        # One section can loop over only one set of rows.
+        sums = [{other.summed for other in group if other.summed} for group in joined]
+        summed = {write.summed} if write.summed else next(filter(None, sums), set())
+        joined = [group for group, own in zip(joined, sums) if own <= summed]
+        grouped = [group for group in grouped if group not in joined] + [[*itertools.chain(*joined), write]]
+    place = {write: number for number, write in enumerate(writes)}
+    ordered = sorted((sorted(group, key=place.__getitem__) for group in grouped), key=lambda group: place[group[0]])
+    return [_section(group, frozenset().union(*(write.summed for write in group)), layouts) for group in ordered]
+
+
+def _belong_together(a: Write, b: Write) -> bool:
+    """Writes over the same rows share a program if they have one shape, or if one touches the other's main operand."""
+    outer_a, outer_b = ({axis for axis in write.domain if not axis.is_inner} for write in (a, b))
+    if outer_a != outer_b:
+        return False
+    pairs = itertools.product(a.addresses, b.addresses)
+    return a.axes == b.axes or any(p.may_meet(q) and (_is_main(p, a) or _is_main(q, b)) for p, q in pairs)
+
+
+def _is_main(address: Address, write: Write) -> bool:
+    def size(address: Address) -> int:
+        return math.prod(axis.extent for axis in address.axes if isinstance(axis.extent, int))
+
+    return address is write.address or size(address) == max(map(size, write.addresses))
 
 
 def _section(writes: list[Write], summed: frozenset[Axis], layouts: Mapping[Node, Layout]) -> Section:

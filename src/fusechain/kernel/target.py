@@ -10,7 +10,6 @@ class Target:
     backend: str
     arch: int | str
     warp_size: int = 32
-    processors: int = 132
 
     @staticmethod
     def named(name: str) -> Target:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 import torch
 
 from ..graph import expr
-from ..graph.chain import Node
+from ..graph.chain import Node, topological
 from ..graph.expr import Size
 
 _serials = itertools.count()
@@ -85,6 +87,12 @@ class Index:
             reach += coefficient * (value.extent - 1)
         return reach
 
+    def span(self) -> tuple[float, float]:
+        if not all(isinstance(value, Axis) for value in self.values):
+            return -math.inf, math.inf
+        highest = self.highest()
+        return self.offset, math.inf if highest is None else highest
+
 
 class Address(Value):
     """The element of `buffer` at `indexes`, which lies `offset` elements from its start."""
@@ -92,6 +100,10 @@ class Address(Value):
     def __init__(self, buffer: Node, indexes: tuple[Index, ...], offset: Index) -> None:
         super().__init__("address", offset.values, buffer.dtype)
         self.buffer, self.indexes, self.offset = buffer, indexes, offset
+
+    def may_meet(self, other: Address) -> bool:
+        spans = zip(map(Index.span, self.indexes), map(Index.span, other.indexes))
+        return self.buffer is other.buffer and all(a[0] <= b[1] and b[0] <= a[1] for a, b in spans)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,3 +123,7 @@ class Write:
     @property
     def axes(self) -> frozenset[Axis]:
         return frozenset(self.domain)
+
+    @functools.cached_property
+    def addresses(self) -> list[Address]:
+        return [value for value in topological(self.operands) if isinstance(value, Address)]

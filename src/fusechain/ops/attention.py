@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..runtime.fuse import fuse
 from ..steps.indexing import write_slots
-from ..steps.quantization import saturate
+from ..steps.quantization import saturate, unscale
 from ..steps.views import heads_in_tile
 from . import checks
 from .norms import unit_rms
@@ -61,7 +61,7 @@ def write_cache(cache: Tensor, slots: Tensor, x: Tensor, *, scale: Tensor | floa
     if scale is not None or cache.dtype.itemsize == 1:
         if not isinstance(scale, Tensor):
             scale = torch.full((), 1.0 if scale is None else scale, dtype=torch.float32, device=x.device)
-        values = saturate(values, single(scale), cache.dtype)
+        values = saturate(unscale(values, single(scale)), cache.dtype)
     write_slots(cache, slots, heads_in_tile(values, -2).to(cache.dtype), slot_axes=cache.ndim - 2)
 
 

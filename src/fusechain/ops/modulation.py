@@ -15,7 +15,8 @@ from .quantization import finish
 
 
 def _modulated(y: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    return y * (1 + checks.broadcast("scale", scale, y)) + checks.broadcast("shift", shift, y)
+    gain = 1 + checks.broadcast("scale", scale, y)
+    return torch.addcmul(checks.broadcast("shift", shift, y), y, gain)
 
 
 def _gated_sum(x: Tensor, residual: Tensor, gate: Tensor) -> Tensor:

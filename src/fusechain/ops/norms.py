@@ -37,9 +37,10 @@ def affine(
             return checks.per_column(name, values, y)
         return per_run(name, values, run, len(segments), y)
 
-    if weight is not None:
-        y = y * (columns("weight", weight) + weight_offset)
-    return y if bias is None else y + columns("bias", bias)
+    if weight is None:
+        return y if bias is None else y + columns("bias", bias)
+    gain = columns("weight", weight) + weight_offset
+    return y * gain if bias is None else torch.addcmul(columns("bias", bias), y, gain)
 
 
 @fuse

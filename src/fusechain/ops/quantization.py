@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.fuse import fuse
-from ..steps.quantization import fp4_codes, largest, refuse_gradient, saturate
+from ..steps.quantization import fp4_codes, largest, refuse_gradient, saturate, unscale
 from . import checks
 from .formats import BlockFormat, Format, blocks_of, laid_out, row_numbers, tiled_places
 
@@ -51,9 +51,9 @@ def quantize(x: Tensor, format: Format, scale: Tensor | float | None = None, *, 
         raise TypeError(f"the format is {format}, but {given} a scale it must be a block format or one of {names}")
     elif scale is None:
         scale = _scale(row, largest(format))
-        result = Quantized(saturate(row, scale, format), scale, format)
+        result = Quantized(saturate(unscale(row, scale, bounds=True), format), scale, format)
     else:
-        result = Quantized(saturate(row, single(scale), format), scale, format)
+        result = Quantized(saturate(unscale(row, single(scale)), format), scale, format)
     if torch.is_grad_enabled() and source.requires_grad:
         result.scale = refuse_gradient(result.scale, source)
         if result.values.dtype in STATIC[1:]:
@@ -83,22 +83,17 @@ def _amax(x: Tensor) -> Tensor:
     return x.abs().amax(-1, keepdim=True) if x.shape[-1] else x.sum(-1, keepdim=True)
 
 
-def _over(x: Tensor, divisor: float) -> Tensor:
-    """A true division on every device. By a Python number, a GPU would multiply by the reciprocal."""
-    return x / torch.full_like(x, divisor)
-
-
 def _scale(x: Tensor, top: float) -> Tensor:
-    return _over(_amax(x).clamp(min=1e-6), top)
+    return unscale(_amax(x).clamp(min=1e-6), top)
 
 
 def _block_scale(block: Tensor, format: BlockFormat, global_scale: Tensor | None) -> Tensor:
     top = 6.0 if format.dtype == FP4 else largest(format.dtype)
     if format.scale_dtype == torch.float32:
         return _scale(block, top)
-    exact = _over(_amax(block), top)
+    exact = unscale(_amax(block), top)
     if format.scale_dtype == torch.float8_e4m3fn:
-        exact = exact if global_scale is None else exact / global_scale
+        exact = exact if global_scale is None else unscale(exact, global_scale)
         return exact.clamp(2.0**-6, 448.0).to(format.scale_dtype)
     # The next power of two up, so that no value saturates. Code 0 is the subnormal 2⁻¹²⁷, and 255 is NaN.
     bits = exact.view(torch.int32)
@@ -115,12 +110,16 @@ def _by_blocks(x: Tensor, format: BlockFormat, given: Tensor | None) -> Quantize
     values, scales = [], []
     for block in blocks_of(x, format.block):
         scale = _block_scale(block, format, global_scale)
-        whole = scale.float() if global_scale is None else scale.float() * global_scale
-        if format.dtype == FP4:
-            codes = fp4_codes(block, whole)
-            values.append((codes[..., ::2] | (codes[..., 1::2] << 4)).flatten(-2))
+        if format.scale_dtype == torch.float8_e8m0fnu:  # The reciprocal of a power of two is exact.
+            scaled = block * (254 - scale.view(torch.uint8)).view(scale.dtype).float()
         else:
-            values.append(saturate(block, whole, format.dtype).flatten(-2))
+            whole = scale.float() if global_scale is None else scale.float() * global_scale
+            scaled = unscale(block, whole, bounds=format.scale_dtype == torch.float32)
+        if format.dtype == FP4:
+            codes = fp4_codes(scaled)
+            values.append((codes[..., ::2] + codes[..., 1::2] * 16).to(torch.uint8).flatten(-2))
+        else:
+            values.append(saturate(scaled, format.dtype).flatten(-2))
         scales.append(scale[..., 0])
     packed = torch.cat(values, -1).view(format.dtype)
     return Quantized(packed, laid_out(torch.cat(scales, -1), format.layout), format, given)

@@ -17,7 +17,7 @@ from ..graph.chain import Chain, Node
 from ..graph.code import Code, execute
 from ..graph.expr import Expr, Size, source
 from ..kernel import driver, layout
-from ..kernel.build import NARROW_COUNT, Program, build
+from ..kernel.build import NARROW_COUNT, RESIDENT_PROGRAMS, Program, build
 from ..kernel.layout import WIDEST_ACCESS, Layout
 from ..kernel.target import Target
 from ..tracing.arguments import Operand
@@ -150,14 +150,14 @@ class PlanWriter:
         if functions.current:
             with code.block(f"if {code.constant(functions.current)}() != {device.index}"):
                 code.add(f"with {code.constant(torch.cuda.device)}({device.index}): return plan(args, kwargs)")
+        kernels = [(kernel, driver.load(kernel, target, device)) for kernel in program.kernels]
         for symbol, size in program.chunks.items():
-            code.add(f"{symbol} = {source(size)}")
+            code.add(f"{symbol} = {source(expr.substitute(size, {RESIDENT_PROGRAMS: kernels[0][1].resident}))}")
         for node in (*chain.outputs, *program.scratch):
             arguments = [_tuple(node.shape), _tuple(program.layouts[node].strides), code.constant(node.dtype)]
             self.variables[node] = code.assign("out", f"{code.constant(functions.allocate)}({', '.join(arguments)})")
         stream = code.assign("stream", f"{code.constant(functions.stream)}({device.index})")
-        for kernel in program.kernels:
-            loaded = driver.load(kernel, target, device)
+        for kernel, loaded in kernels:
             code.constant(loaded)
             arguments = [p.argument for p in kernel.parameters]
             texts = [self.pointer(item) if isinstance(item, Node) else source(item) for item in arguments]

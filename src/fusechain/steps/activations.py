@@ -20,7 +20,7 @@ tanh: Step = Step("tanh", "libdevice.tanh({0})", lambda g, y, x: (mul(g, fma(neg
 erf: Step = Step(
     "erf", "libdevice.erf({0})", lambda g, y, x: (mul(g, mul(exp(neg(mul(x, x))), 2 / math.sqrt(math.pi))),)
 )
-sigmoid: Step = Step("sigmoid", "sigmoid({0})", lambda g, y, x: (mul(g, mul(y, sub(1, y))),))
+sigmoid: Step = Step("sigmoid", "sigmoid({0}, {native})", lambda g, y, x: (mul(g, mul(y, sub(1, y))),))
 relu: Step = Step("relu", clamp_min.triton, lambda g, y, x, zero: (where(greater(x, 0), g, 0), None))
 
 for _step in (exp, exp2, log2, log1p, sin, cos, tanh, erf, sigmoid):

@@ -27,12 +27,16 @@ def _pass_gradient(g: Node, y: Node, x: Node) -> tuple[Node]:
 
 
 convert = Step("cast", "{0}.to({dtype})", _pass_gradient)
+round_pairs = Step("round_pairs", "round_pairs({0}, {dtype})")
 nonzero = Step("nonzero", "{0} != 0")
 bitcast = Step("bitcast", "{0}.to({dtype}, bitcast=True)")
-decode = {dtype: Step(f"from_{name}", f"from_{name}({{0}})", _pass_gradient) for dtype, name in BYTE_FLOATS.items()}
+decode = {
+    dtype: Step(f"from_{name}", f"from_{name}({{0}}, {{native}})", _pass_gradient)
+    for dtype, name in BYTE_FLOATS.items()
+}
 encode = {
-    torch.float8_e4m3fn: Step("to_e4m3", "to_e4m3({0}, {native_fp8})", _pass_gradient),
-    torch.float8_e5m2: Step("to_e5m2", "to_e5m2({0}, {native_fp8})", _pass_gradient),
+    torch.float8_e4m3fn: Step("to_e4m3", "to_e4m3({0}, {native})", _pass_gradient),
+    torch.float8_e5m2: Step("to_e5m2", "to_e5m2({0}, {native})", _pass_gradient),
 }
 overflow = Step("overflow", "tl.where(tl.abs({1}) >= {2}, {0} + 1, {0})", lambda g, *_: (g, None, None))
 copy = Step("copy", None, lambda g, *_: (g,))

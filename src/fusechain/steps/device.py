@@ -1,8 +1,13 @@
-"""The Triton functions that steps call. This module is imported only when a kernel is built."""
+"""The Triton functions that steps call. This module is imported only when a kernel is built.
+
+`native` says that the GPU has Hopper's instructions.
+"""
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -39,43 +44,67 @@ def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
+def sigmoid(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
     if x.dtype == tl.float64:
         return 1 / (1 + libdevice.exp(-x))
+    elif native:  # The same two approximations as below, less six instructions that only subnormal results need.
+        power = tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x * -_LOG2_E], tl.float32, True, 1)
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [1 + power], tl.float32, True, 1)
     else:
-        return 1 / (1 + tl.exp2(x * -1.4426950408889634))
+        return 1 / (1 + tl.exp2(x * -_LOG2_E))
+
+
+@triton.jit
+def _inverse(scale: tl.tensor) -> tl.tensor:
+    """The hardware's estimate, refined. Unlike a full division it has no branch, which would hold up the loads."""
+    rough = 1 / scale
+    refined = tl.fma(rough, tl.fma(rough, scale * -1, 1.0), rough)
+    return tl.where(refined == refined, refined, rough)
+
+
+@triton.jit
+def divide_by_bound(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """``x / scale`` for a positive scale that many values share, and that keeps the quotient from overflowing.
+
+    One reciprocal, then a Newton step for each value, which rounds as a true division does.
+    """
+    inverse = _inverse(scale)
+    estimate = x * inverse
+    excess = tl.fma(estimate, tl.where(scale == float("inf"), 0.0, scale), x * -1)
+    return tl.fma(excess, inverse * -1, estimate)
 
 
 @triton.jit
 def divide_by_shared(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """``x / scale`` for a scale that many values share: one reciprocal, then a Newton step for each value."""
+    """The same for any scale."""
     # The reciprocal of a subnormal scale would overflow, and that of a huge one would lose bits.
     boost = tl.where(tl.abs(scale) < 1e-30, 4294967296.0, tl.where(tl.abs(scale) > 1e30, 0.25, 1.0))
-    boost = tl.where(scale < 0, -boost, boost)  # The step keeps the sign of zero only for a positive scale.
-    inverse = tl.div_rn(1.0, scale * boost)
-    estimate = x * boost * inverse
-    excess = tl.fma(estimate, scale * boost, x * boost * -1)
-    quotient = tl.fma(excess, inverse * -1, estimate)
-    # With an infinity or a zero scale the step gives NaN, and the estimate is right as it is.
-    return tl.where(quotient == quotient, quotient, estimate)
+    boost = tl.where(scale < 0, -boost, boost)
+    quotient = divide_by_bound(x * boost, scale * boost)
+    # An overflow or a zero scale makes the step give NaN, and the estimate is right as it is.
+    return tl.where(quotient == quotient, quotient, x * boost * _inverse(scale * boost))
 
 
 @triton.jit
-def _small_float(x: tl.tensor, fraction: tl.constexpr, bias: tl.constexpr, largest: tl.constexpr) -> tl.tensor:
-    """The code of ``|x|`` in a format with `fraction` bits: saturating, ties to even."""
+def round_pairs(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """``x.to(dtype)``. Left alone, the compiler rounds a value that is both stored and reused in a slow unit."""
+    if dtype == tl.bfloat16:
+        return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2)
+    else:
+        return tl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.float16, True, 2)
+
+
+@triton.jit
+def _to_fp8(x: tl.tensor, fraction: tl.constexpr, bias: tl.constexpr, largest: tl.constexpr) -> tl.tensor:
+    """The code of `x` in a format with `fraction` bits: saturating, ties to even."""
     size = tl.where(tl.abs(x) < largest, tl.abs(x), largest)
     bits = size.to(tl.int32, bitcast=True)
     dropped: tl.constexpr = 23 - fraction
     normal = (bits + (1 << (dropped - 1)) - 1 + ((bits >> dropped) & 1) - ((127 - bias) << 23)) >> dropped
     # Adding 2²³ rounds to an integer, and leaves it in the low bits.
     subnormal = (size * (1 << (bias - 1 + fraction)) + 8388608.0).to(tl.int32, bitcast=True) & 0xFF
-    return tl.where(bits < ((128 - bias) << 23), subnormal, normal)
-
-
-@triton.jit
-def _signed(code: tl.tensor, x: tl.tensor, sign: tl.constexpr) -> tl.tensor:
-    """Add the sign bit. NaN takes the highest code below it."""
-    return tl.where(x == x, tl.where(x.to(tl.int32, bitcast=True) < 0, code + sign, code), sign - 1).to(tl.uint8)
+    code = tl.where(bits < ((128 - bias) << 23), subnormal, normal) | (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return tl.where(x == x, code, 0x7F).to(tl.uint8)
 
 
 @triton.jit
@@ -83,7 +112,7 @@ def to_e4m3(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
     if native:
         return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
-        return _signed(_small_float(x, 3, 7, 448.0), x, 0x80)
+        return _to_fp8(x, 3, 7, 448.0)
 
 
 @triton.jit
@@ -91,27 +120,36 @@ def to_e5m2(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
     if native:
         return x.to(tl.float8e5).to(tl.uint8, bitcast=True)
     else:
-        return _signed(_small_float(x, 2, 15, 57344.0), x, 0x80)
+        return _to_fp8(x, 2, 15, 57344.0)
 
 
 @triton.jit
 def to_e2m1(x: tl.tensor) -> tl.tensor:
-    return _signed(_small_float(x, 1, 1, 6.0), x, 0x8)
+    size = tl.minimum(tl.abs(x), 6.0)
+    # Codes rise by 1 for each 0.5 up to 2, each 1 up to 4, and each 2 beyond. Adding 2²³ rounds, ties to even.
+    code = tl.minimum(tl.fma(size, 2.0, 8388608.0), tl.minimum(size + 8388610.0, tl.fma(size, 0.5, 8388612.0)))
+    return code.to(tl.int32, bitcast=True) & 7 | (x.to(tl.int32, bitcast=True) >> 28) & 8
 
 
 @triton.jit
-def from_e4m3(code: tl.tensor) -> tl.tensor:
-    bits = code.to(tl.uint16)
-    half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True)
-    return tl.where((bits & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
+def from_e4m3(code: tl.tensor, native: tl.constexpr) -> tl.tensor:
+    if native:
+        return code.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:
+        bits = code.to(tl.int32)
+        tiny = (((bits & 0x80) << 24) | ((bits & 0x7F) << 20)).to(tl.float32, bitcast=True)
+        return tl.where((bits & 0x7F) == 0x7F, float("nan"), tiny * 2.0**120)
 
 
 @triton.jit
-def from_e5m2(code: tl.tensor) -> tl.tensor:
-    return (code.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+def from_e5m2(code: tl.tensor, native: tl.constexpr) -> tl.tensor:
+    if native:
+        return code.to(tl.float8e5, bitcast=True).to(tl.float32)
+    else:
+        return (code.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def from_e8m0(code: tl.tensor) -> tl.tensor:
-    bits = code.to(tl.int32) << 23
-    return tl.where((code == 0) | (code == 255), bits | 0x400000, bits).to(tl.float32, bitcast=True)
+def from_e8m0(code: tl.tensor, native: tl.constexpr) -> tl.tensor:
+    bits = tl.maximum(code.to(tl.int32) << 23, 0x400000)
+    return tl.where(bits == 0x7F800000, float("nan"), bits.to(tl.float32, bitcast=True))

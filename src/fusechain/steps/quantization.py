@@ -15,6 +15,7 @@ from .step import Step, spelled_by, spells
 NO_GRADIENT = "a quantised result has no gradient: detach it, or call the operation without quant="
 
 shared_divide = Step("scaled", "divide_by_shared({0}, {1})")
+bound_divide = Step("normalized", "divide_by_bound({0}, {1})")
 to_e2m1 = Step("to_e2m1", "to_e2m1({0})")
 
 
@@ -24,33 +25,42 @@ def largest(dtype: torch.dtype) -> float:
 
 
 @spelled_by
-def saturate(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """``x / scale`` in fp32, clamped to the finite range of `dtype` and rounded to it, ties to even."""
-    clamped = (x / scale).clamp(-largest(dtype), largest(dtype))
+def unscale(x: Tensor, scale: Tensor | float, *, bounds: bool = False) -> Tensor:
+    """``x / scale`` in fp32, by true division on every device, for a scale that many values share.
+
+    If it `bounds` them, so that it is a normal positive number and no quotient overflows, a kernel has less to check.
+    """
+    return x / (scale if isinstance(scale, Tensor) else x.new_full((), scale))
+
+
+spells(unscale)(lambda x, scale, *, bounds=False: (bound_divide if bounds else shared_divide)(x, scale))
+
+
+@spelled_by
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """fp32 values clamped to the finite range of `dtype` and rounded to it, ties to even."""
+    clamped = x.clamp(-largest(dtype), largest(dtype))
     return (clamped if dtype.is_floating_point else clamped.round()).to(dtype)
 
 
 @spells(saturate)
-def _saturate(x: Node, scale: Node, dtype: torch.dtype) -> Node:
-    quotient = shared_divide(x, scale)
+def _saturate(x: Node, dtype: torch.dtype) -> Node:
     if dtype in encode:
-        return encode[dtype](quotient, dtype=dtype)
-    clamped = clamp(quotient, -largest(dtype), largest(dtype))
+        return encode[dtype](x, dtype=dtype)
+    clamped = x if x.op == bound_divide.name else clamp(x, -largest(dtype), largest(dtype))
     return cast(clamped if dtype.is_floating_point else rint(clamped), dtype)
 
 
 @spelled_by
-def fp4_codes(x: Tensor, scale: Tensor) -> Tensor:
-    """``x / scale`` as e2m1 codes, one to a byte: saturating, ties to even. NaN becomes the largest code."""
-    quotient = x / scale
-    size = quotient.abs()
+def fp4_codes(x: Tensor) -> Tensor:
+    """fp32 values as e2m1 codes in int32: saturating, ties to even. NaN becomes a largest code."""
     # The values are 0, 0.5, 1, 1.5, 2, 3, 4 and 6. A tie goes down from an even code, and up from an odd one.
-    ties = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0]
+    size, ties = x.abs(), [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0]
     below = torch.stack([size < tie if code % 2 else size <= tie for code, tie in enumerate(ties)]).sum(0)
-    return (7 - below + 8 * (quotient.signbit() & ~quotient.isnan())).to(torch.uint8)
+    return (7 - below + 8 * x.signbit()).int()
 
 
-spells(fp4_codes)(lambda x, scale: to_e2m1(shared_divide(x, scale), dtype=torch.uint8))
+spells(fp4_codes)(lambda x: to_e2m1(x, dtype=torch.int32))
 
 
 class _RefuseGradient(torch.autograd.Function):
