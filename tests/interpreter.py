@@ -22,7 +22,7 @@ from fusechain.kernel.target import Target
 from fusechain.runtime import torch_internals
 from fusechain.steps import device
 
-TARGET = Target("cuda", 90)
+TARGET = Target.named("sm_90")
 RESIDENT = 4  # So few programs that a sum across rows loops.
 
 _SMALL = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
@@ -158,8 +158,7 @@ def _language(function):
             patch.setattr(libdevice, name, _elementwise(getattr(torch, name)))
         patch.setattr(libdevice, "rint", _elementwise(torch.round))
         patch.setattr(tl, "inline_asm_elementwise", _assembly)
-        for name in ("gdc_wait", "gdc_launch_dependents"):
-            patch.setattr(tl.extra.cuda, name, lambda: None)
+        patch.setattr(tl.extra.cuda, "gdc_wait", lambda: None)
         try:
             yield
         finally:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,19 +16,16 @@ from ..graph.code import Code
 from ..graph.expr import Expr, Size
 from ..steps import STEPS
 from . import hazards, layout, row_sums
-from .emitter import Emitter
+from .dispatch import dispatch
 from .layout import Layout
 from .lowering import lower
 from .parameters import Parameter, Parameters
 from .sections import Section, sections
 from .target import Target
-from .tiling import KNOBS, Tiling, tile
+from .tiling import tile
 
 # Row counts below this are counted in 32 bits, with room for a last tile that overshoots.
 NARROW_COUNT = 2**30
-
-# How many programs of the first kernel the GPU runs at once. It is known only when that is compiled.
-RESIDENT_PROGRAMS = Expr("resident", ())
 
 _HELPERS = sorted({name for step in STEPS.values() for name in re.findall(r"(?<![.\w])[a-z]\w+(?=[()])", step.triton or "")})
 
@@ -88,28 +84,11 @@ def _kernel(
     names: dict[Expr, str],
     chunks: dict[Expr, Size],
 ) -> Kernel:
-    threads = max(target.warp_size, *(tile(part, layouts).threads for part in parts))
-    tilings = [tile(part, layouts, threads) for part in parts]
-    hazards.check(parts, [[*tiling.spread, *tiling.looped] for tiling in tilings])
+    threads = max(target.warp_size, *(tile(part, layouts, target).threads for part in parts))
+    tilings = {part: tile(part, layouts, target, threads) for part in parts}
+    hazards.check(parts, [[*tiling.spread, *tiling.looped] for tiling in tilings.values()])
     name = code.name(f"{name}_kernel")
-    program = code.assign("program", "tl.program_id(0)" + (".to(tl.int64)" * (parameters.count_type == torch.int64)))
-    first: Size = 0
-    for part, tiling in zip(parts, tilings):
-        shares = _shares(part, tiling)
-        own = [write.address.buffer.shape[0] for write in part.writes if write.summed]
-        chunks |= {symbol: shares for symbol in own if isinstance(symbol, Expr)}
-        count = expr.product(part.count(part.groups), own[0] if own else shares, *map(tiling.steps, tiling.spread))
-        stop = expr.total(first, count)
-        header = "else"
-        if part is not parts[-1]:
-            header = f"{'if' if part is parts[0] else 'elif'} {program} < {parameters.count(stop, 'section_end')}"
-        with code.block(header) if len(parts) > 1 else contextlib.nullcontext():
-            local = program
-            if part is not parts[0]:
-                local = code.assign("program", f"{program} - {parameters.count(first, 'section_end')}")
-            emitter = Emitter(code, parameters, part, tiling, target=target, number_names=names)
-            emitter.emit(local, parameters.count(own[0], "chunks") if own else "")
-        first = stop
+    programs = dispatch(code, parameters, tilings, target, names, chunks)
     body = _without_dead_lines(code.lines)
     words = set(re.findall(r"\w+", body))
     used = parameters.used(words)
@@ -118,16 +97,7 @@ def _kernel(
     if helpers := [helper for helper in _HELPERS if re.search(rf"(?<![.\w]){helper}\b", body)]:
         imports += ["", f"from fusechain.steps.device import {', '.join(helpers)}"]
     signature = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in used)}):"
-    return Kernel(name, "\n".join([*imports, "", "", signature, body, ""]), used, threads, first)
-
-
-def _shares(section: Section, tiling: Tiling) -> Size:
-    """The programs among which the rows of one group are divided."""
-    tiles = expr.ceil_divide(section.count(section.rows), tiling.rows)
-    if not section.sums_rows:
-        return tiles
-    others = expr.apply("max", expr.product(section.count(section.groups), *map(tiling.steps, tiling.spread)), 1)
-    return expr.apply("max", expr.apply("min", tiles, expr.apply("floordiv", RESIDENT_PROGRAMS, others)), 1)
+    return Kernel(name, "\n".join([*imports, "", "", signature, body, ""]), used, threads, programs)
 
 
 def _traffic(parts: Sequence[Section]) -> Size:

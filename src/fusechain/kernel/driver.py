@@ -38,10 +38,8 @@ def target_of(device: torch.device) -> Target | None:
         return None
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        arch = properties.gcnArchName.partition(":")[0]
-    elif (arch := properties.major * 10 + properties.minor) < 80:
-        return None
-    return Target("hip" if torch.version.hip else "cuda", arch, properties.warp_size)
+        return Target.named(properties.gcnArchName.partition(":")[0])
+    return Target.named(f"sm_{properties.major}{properties.minor}") if properties.major >= 8 else None
 
 
 def jitted(kernel: Kernel) -> Any:
@@ -60,7 +58,7 @@ def compile(kernel: Kernel, target: Target) -> Any:
     # Fusing a product into a sum, or flushing subnormals, would change eager PyTorch's numbers.
     options = {"num_warps": kernel.threads // target.warp_size, "enable_fp_fusion": False}
     if target.backend == "cuda":
-        options |= {"enable_reflect_ftz": False, "launch_pdl": target.is_hopper_or_later and bool(KNOBS.get("pdl", 1))}
+        options |= {"enable_reflect_ftz": False, "launch_pdl": target.is_hopper_or_later}
         options |= KNOBS.get("options", {})
     source = ASTSource(jitted(kernel), signature, {}, divisors)
     return triton.compile(source, GPUTarget(target.backend, target.arch, target.warp_size), options)

@@ -9,22 +9,24 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..graph.chain import topological
+from ..graph.code import Code
 from ..graph.expr import Expr
 from ..steps import STEPS
 from ..steps.casts import BYTE_FLOATS, round_pairs
 from ..steps.reductions import COMBINE, neutral
 from . import hazards
-from .parameters import type_name
+from .parameters import Parameters, type_name
+from .sections import Section
 from .target import Target
 from .tile import ROWS, Sides, Tile
-from .tiling import KNOBS, outermost_first
+from .tiling import Tiling, outermost_first
 from .values import Address, Axis, Value, Write
 
 
@@ -50,21 +52,24 @@ Sink = Write | Accumulate
 
 
 class Emitter(Tile):
-    def __init__(self, *args: Any, target: Target, number_names: dict[Expr, str]) -> None:
-        super().__init__(*args)
-        self.reducing = 0
-        self.passes = 0
-        self.target, self.number_names = target, number_names
-        section = self.section
+    def __init__(
+        self, code: Code, parameters: Parameters, section: Section, tiling: Tiling, target: Target, names: dict[Expr, str]
+    ) -> None:
+        super().__init__(code, parameters, section, tiling)
+        self.target, self.number_names = target, names
         self.loops = {*self.tiling.looped, *([ROWS] if section.sums_rows else [])}
         self.in_place = any(hazards.conflicts(section, section))
         self.uses = Counter(operand for item in (*section.values, *section.writes) for operand in item.operands)
         self.loads = {self._place(v.operands[0], v.operands[1:]): v for v in section.values if v.op == "load"}
         self.depth: dict[Value, int] = {}
+        self.loaded: set[Value] = set()  # What has to wait for a load.
         for value in section.values:
+            if any(operand.op == "load" or operand in self.loaded for operand in value.operands):
+                self.loaded.add(value)
             self.depth[value] = max((self.depth[o] for o in value.operands), default=0) + bool(value.reduced)
         early = section.streamed_loads if self.tiling.late_tables else self.loads.values()
         self.early = set(topological(load for load in early if not self.depth[load]))
+        self.is_reducing, self.passes = False, Counter[Axis]()
         self.row_loop = ("", "")  # Its range, and the number of rows.
 
     @staticmethod
@@ -85,23 +90,21 @@ class Emitter(Tile):
             chunk = code.assign("chunk", f"{program} % {chunks}") if section.groups else program
             self.names |= {value: chunk for value in section.values if value.op == "chunk"}
             self.bind_outer(section.groups, f"({program} // {chunks})", "sample")
-            stages = KNOBS.get("stages", 3)
-            self.row_loop = (f"tl.range({chunk}{times_rows}, {count}, {chunks}{times_rows}, num_stages={stages})", count)
+            stages = f", num_stages={tiling.stages}"
+            self.row_loop = (f"tl.range({chunk}{times_rows}, {count}, {chunks}{times_rows}{stages})", count)
         elif section.rows:
             self.bind_rows(program + times_rows, count)
         for axis in outermost_first(set(tiling.blocks) - self.loops):
             self.bind(axis, starts.get(axis))
-        if self.target.is_hopper_or_later and KNOBS.get("pdl", 1):
-            code.add("tl.extra.cuda.gdc_wait()")
-            if KNOBS.get("early", 1) == 1:
-                code.add("tl.extra.cuda.gdc_launch_dependents()")
+        if self.target.is_hopper_or_later:
+            code.add("tl.extra.cuda.gdc_wait()  # The kernel before this one may still be running.")
         code.add("")
         self._sum_rows() if section.sums_rows else self._block(section.writes, set())
 
     def _sum_rows(self) -> None:
         totals = [write for write in self.section.writes if write.summed]
         # The total for a row too wide for registers builds up in memory.
-        in_memory = [write for write in totals if self._loops_of(write) != {ROWS}]
+        in_memory = [write for write in totals if self._loops_of(write.address)]
         zeros = [Value("number", (), write.value.dtype, (0.0,)) for write in in_memory]
         self.depth |= dict.fromkeys(zeros, 0)
         domains = [tuple(axis for axis in write.domain if axis not in write.summed) for write in in_memory]
@@ -110,7 +113,7 @@ class Emitter(Tile):
         self._block([held.get(write, write) for write in self.section.writes], set())
         for write, total in held.items():
             self._block([], set(), needed=[write.address])
-            self._store(write, self._reduced("sum", total.name, self.sides(total.axes), [ROWS]))
+            self._store(write, self._reduced("sum", total.name, self.sides(total.axes), self.own(write.summed)))
 
     def _loops_of(self, item: Value | Sink) -> set[Axis]:
         return self.own(item.axes) & self.loops
@@ -121,7 +124,7 @@ class Emitter(Tile):
         pending = topological(roots, lambda value: () if value in self.names else value.operands)
         ready = [value for value in pending if value not in self.names and self._loops_of(value) <= entered]
         # Early loads come first, so that their latencies overlap. The rest keeps the order of the chain.
-        ready.sort(key=lambda value: value not in self.early)
+        ready.sort(key=lambda value: (value not in self.early, value in self.loaded or value not in self.early))
         for value in ready:
             if value in self.names:
                 continue
@@ -152,9 +155,9 @@ class Emitter(Tile):
                 yield
         else:
             extent = self.parameters.count(axis.extent, "terms")
-            with self.code.block(f"for {start} in tl.range(0, {extent}, {self.block(axis)}{KNOBS.get('range', '')})"):
-                self.passes += 1
-                if KNOBS.get("snake") and axis.is_inner and self.passes % 2 == 0:
+            self.passes[axis] += 1
+            with self.code.block(f"for {start} in tl.range(0, {extent}, {self.block(axis)})"):
+                if axis.is_inner and self.passes[axis] % 2 == 0:  # Go backwards, from where the cache is warmest.
                     start = f"({(self.tiling.steps(axis) - 1) * self.block(axis)} - {start})"
                 self.bind(axis, start)
                 yield
@@ -166,9 +169,9 @@ class Emitter(Tile):
 
     def _looped_reductions(self, values: Sequence[Value], entered: set[Axis]) -> None:
         totals = [self._accumulator(value.op, value.operands[0], frozenset(value.reduced)) for value in values]
-        self.reducing = 1
+        was_reducing, self.is_reducing = self.is_reducing, True
         self._block(totals, entered - set(values[0].reduced))
-        self.reducing = 0
+        self.is_reducing = was_reducing
         for value, total in zip(values, totals):
             text = self._reduced(value.op, total.name, self.sides(total.axes), value.reduced)
             self.names[value] = self.code.assign(value.op, text)
@@ -182,7 +185,7 @@ class Emitter(Tile):
         mask = self.mask(over, sides)
         return f"tl.where({mask}, {text}, {_literal(neutral(op, value.dtype))})" if mask else text, sides
 
-    def _reduced(self, op: str, text: str, sides: Sides, over: Sequence[Axis]) -> str:
+    def _reduced(self, op: str, text: str, sides: Sides, over: Collection[Axis]) -> str:
         places = [place for place, side in enumerate(sides) if side in over]
         # Only a whole tile is flattened. Triton 3.6 sums wrongly along a flattened side whose lanes interleave with rows.
         if len(places) == len(sides) > 1:
@@ -268,8 +271,9 @@ class Emitter(Tile):
         if conditions:  # What an index out of range reads.
             poison = "0xFF" if value.dtype in BYTE_FLOATS else 'float("nan")'
             options.append(f"other={poison if value.dtype.is_floating_point else 0}")
-        if KNOBS.get("evict") and value in self.section.streamed_loads and self._loops_of(value):
-            options.append(f"eviction_policy={KNOBS['evict'][self.reducing]!r}")
+        if value in self.section.streamed_loads and any(axis.is_inner for axis in self._loops_of(value) - {ROWS}):
+            # A looped row should stay in the L2 cache until its last pass, and no longer.
+            options.append(f'eviction_policy="evict_{"last" if self.is_reducing else "first"}"')
         name = self.names[value] = self.code.assign(wanted, f"tl.load({', '.join([pointer, *options])})")
         if axis:
             self.names[even], self.names[odd] = halves = [self.code.name(f"{name}_{half}") for half in ("even", "odd")]
@@ -288,7 +292,7 @@ class Emitter(Tile):
                 mask = self.mask(sink.address.axes, kept) or None
                 self.code.add("tl.debug_barrier()  # Another thread may have stored the total so far.")
                 so_far = f"tl.load({self.address(sink.address, kept)}, mask={mask})"
-                self._store(sink, f"{so_far} + {self._reduced('sum', text, sides, [ROWS])}")
+                self._store(sink, f"{so_far} + {self._reduced('sum', text, sides, self.own(sink.summed))}")
             elif sink not in done:
                 axis = self.paired_axis(sink.address, sink.conditions)
                 odd = writes.get(self._place(sink.address, sink.conditions, 1))
@@ -313,8 +317,7 @@ class Emitter(Tile):
         if self.sides(write.address.axes) != sides:
             pointer = f"tl.broadcast_to({pointer}, {self.shape(sides)})"
         mask = self.mask(axes, sides, write.conditions, doubled)
-        extra = KNOBS.get("store", "")
-        self.code.add(f"tl.store({pointer}, {text}{f', mask={mask}' if mask else ''}{extra})")
+        self.code.add(f"tl.store({pointer}, {text}{f', mask={mask}' if mask else ''})")
 
 
 def _literal(number: float) -> str:

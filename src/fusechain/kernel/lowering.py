@@ -94,12 +94,15 @@ class _Lowering:
         is_sum = store.value.op == "partial_sum"
         node = store.value.operands[0] if is_sum else store.value
         for point in self.domain(node.shape, frozenset()):
-            where, summed = point, frozenset[Axis]()
+            where, value = point, self.value(node, point, ())
+            domain, summed = _ranked(point), frozenset[Axis]()
             if is_sum:
                 where = (Index.of(self.make("chunk", (), torch.int32)), *_cleared(point, store.value.attrs))
-                summed = axes_of(value for axis in store.value.attrs for value in point[axis].values)
+                summed = axes_of(term for axis in store.value.attrs for term in point[axis].values)
+                if value.op == "sum":  # Over heads, say. That needs threads to talk, so it waits until after the rows.
+                    value, domain, summed = value.operands[0], domain + value.reduced, summed.union(value.reduced)
             address, conditions = self.locate(store.target, where, ())
-            yield Write(address, self.value(node, point, ()), conditions, _ranked(point), summed)
+            yield Write(address, value, conditions, domain, summed)
 
     def domain(self, shape: Shape, taken: frozenset[Axis], *, kind: str = "") -> list[Point]:
         """Points that between them cover `shape`, on axes other than those `taken`."""
@@ -256,8 +259,8 @@ class _Lowering:
         def within(place: int) -> Point:
             return (*point[:axis], self.shift(index, starts[place], -1), *point[axis + 1 :])
 
-        # Cutting a row to suit small broadcast tables would narrow its loads. Select among their addresses instead.
-        are_tables = node.shape[axis] != 2 and all(map(_is_broadcast_table, parts))
+        # Cutting a row to suit small tables would narrow its loads. Select among their addresses instead.
+        are_tables = node.shape[axis] != 2 and all(map(_is_table, parts))
         if highest is not None and all(isinstance(start, int) for start in starts):
             place = max(place for place in range(len(parts)) if starts[place] <= max(index.offset, 0))  # type: ignore[operator]
             stop: Any = starts[place + 1]
@@ -268,18 +271,27 @@ class _Lowering:
                 assert isinstance(value, Axis)
                 below = (stop - index.offset + (coefficient - 1 if len(index.terms) == 1 else 0)) // coefficient  # type: ignore[operator]
                 raise _Refine(value, Cut(min(max(below, 1), value.extent - 1)))  # type: ignore[operator]
+        always = self.number(True, torch.bool)
         before = [self.compare("lt", index, stop) for stop in starts[1:-1]]
-        choices = []
+        choices, valid = [], []
         for place, part in enumerate(parts):
             if are_tables:
-                choices.append(self.locate(part, within(place), ())[0])
+                address, found = self.locate(part, within(place), conditions)
+                choices.append(address)
+                valid.append(functools.reduce(lambda *pair: self.make("and", pair, torch.bool), found, always))
             else:
                 after = [self.compare("ge", index, starts[place])] if place else []
                 choices.append(self.value(part, within(place), (*conditions, *after, *before[place : place + 1])))
-        chosen = choices.pop()
-        while choices:
-            chosen = self.make("where", (before.pop(), choices.pop(), chosen), node.dtype)
-        return self.make("load", (chosen, *conditions), node.dtype) if are_tables else chosen
+
+        def chosen(values: list[Value]) -> Value:
+            result = values[-1]
+            for is_before, value in zip(before[::-1], values[-2::-1]):
+                result = value if value is result else self.make("where", (is_before, value, result), value.dtype)
+            return result
+
+        if not are_tables:
+            return chosen(choices)
+        return self.make("load", (chosen(choices), *({chosen(valid)} - {always})), node.dtype)
 
     def reduce(self, node: Node, point: Point, conditions: Conditions) -> Value:
         (source,), combine = node.operands, COMBINE[node.op].name
@@ -328,9 +340,9 @@ def _is_below(index: Index, size: Size) -> bool:
     return highest is not None and highest < expr.factors(size)[0]
 
 
-def _is_broadcast_table(node: Node) -> bool:
+def _is_table(node: Node) -> bool:
     ops = []
-    while node.op in VIEWS:
+    while node.op in (*VIEWS, "take"):
         ops.append(node.op)
         node = node.operands[0]
-    return node.op == "buffer" and "expand" in ops
+    return node.op == "buffer" and ("expand" in ops or "take" in ops)

@@ -36,7 +36,7 @@ def stages(stores: Sequence[Store]) -> tuple[list[list[Store]], list[Node]]:
 
     first, finished = [store for store in stores if store.value not in late], {}
     for place, node in enumerate(sums):
-        (source,) = node.operands
+        source = reduce(total, node.operands[0], [axis for axis in node.attrs if axis not in _outer(node.operands[0])])
         # Sums over the same rows share one pass, which loops over the axes that all of them remove.
         peers = [(other.attrs, _outer(other.operands[0])) for other in sums if rows(other) == rows(node)]
         looped = [a for n, a in enumerate(_outer(source)) if all(outer[n] in axes for axes, outer in peers)]

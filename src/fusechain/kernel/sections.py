@@ -53,9 +53,8 @@ class Section:
 
 
 def _is_shared(load: Value, loads: Sequence[Value]) -> bool:
-    """Whether it is indexed by a computed value, or serves several heads."""
-    is_indexed = any(not isinstance(term, Axis) and term.axes for term in load.operands[0].operands)
-    return is_indexed or any(load.axes < other.axes for other in loads)
+    """Whether it serves several heads."""
+    return any(load.axes < other.axes for other in loads)
 
 
 def sections(writes: Sequence[Write], layouts: Mapping[Node, Layout]) -> list[Section]:
@@ -63,13 +62,13 @@ def sections(writes: Sequence[Write], layouts: Mapping[Node, Layout]) -> list[Se
     for write in sorted(writes, key=lambda write: not write.summed):
         joined = [group for group in grouped if any(_belong_together(write, other) for other in group)]
         # One section can loop over only one set of rows.
-        sums = [{other.summed for other in group if other.summed} for group in joined]
-        summed = {write.summed} if write.summed else next(filter(None, sums), set())
+        sums = [{other.summed_rows for other in group if other.summed} for group in joined]
+        summed = {write.summed_rows} if write.summed else next(filter(None, sums), set())
         joined = [group for group, own in zip(joined, sums) if own <= summed]
         grouped = [group for group in grouped if group not in joined] + [[*itertools.chain(*joined), write]]
     place = {write: number for number, write in enumerate(writes)}
     ordered = sorted((sorted(group, key=place.__getitem__) for group in grouped), key=lambda group: place[group[0]])
-    return [_section(group, frozenset().union(*(write.summed for write in group)), layouts) for group in ordered]
+    return [_section(group, frozenset().union(*(write.summed_rows for write in group)), layouts) for group in ordered]
 
 
 def _belong_together(a: Write, b: Write) -> bool:

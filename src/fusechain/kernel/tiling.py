@@ -7,6 +7,7 @@ A tile's sides are powers of two, but the compiler drops every pass of the threa
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -15,15 +16,14 @@ from ..graph.chain import Node
 from . import hazards
 from .layout import WIDEST_ACCESS, Layout
 from .sections import Section
+from .target import Target
 from .values import Address, Axis, Value
 
 KNOBS: dict = {}
 
 THREADS = 128
-MAX_THREADS = 512
 THREAD_BYTES = 64  # What a thread moves, where rows are narrow or can be divided.
 RESIDENT = 32768  # The most elements of one tensor that a program keeps in registers.
-LOOP_TILE = 32768
 
 
 @dataclass(eq=False)
@@ -35,6 +35,11 @@ class Tiling:
     rows: int = 1
     threads: int = THREADS
     late_tables: bool = False  # Weights are loaded when needed, since registers are short.
+    stages: int = 1  # How many steps of a loop over rows are in flight.
+
+    @property
+    def programs_per_row(self) -> int:
+        return math.prod(map(self.steps, self.spread))
 
     def size(self, axes: Iterable[Axis]) -> int:
         return math.prod(self.blocks.get(axis, 1) for axis in axes)
@@ -58,59 +63,70 @@ def outermost_first(axes: Iterable[Axis]) -> list[Axis]:
     return sorted(axes, key=lambda axis: (-axis.rank, axis.serial))
 
 
-def tile(section: Section, layouts: Mapping[Node, Layout], threads: int | None = None) -> Tiling:
+def tile(section: Section, layouts: Mapping[Node, Layout], target: Target, threads: int | None = None) -> Tiling:
     """The section's own tiling, or its tiling for a launch whose other sections need `threads`."""
     outer = {*section.groups, *section.rows}
     reductions = [value for value in section.values if value.reduced]
     shapes = [write.axes for write in section.writes] + [value.axes | set(value.reduced) for value in reductions]
     axes = outermost_first(frozenset().union(*shapes) - outer)
     tiling = Tiling({axis: power_of_two(axis.extent) if isinstance(axis.extent, int) else 1 for axis in axes})
-    # These add up the programs' shares of a sum across rows. A sum for each sample has only a few.
-    tiling.looped = [axis for axis in axes if not axis.is_inner]
-    tiling.blocks |= {axis: 16 if outer else KNOBS.get("shares", 256) for axis in tiling.looped[:1]}
-    loads = [value for value in section.values if value.op == "load"]
-    streams = [*(section.streamed_loads or loads), *(write.address for write in section.writes if not write.summed)]
     streamed = [address for address in section.addresses if outer <= address.axes] or section.addresses
     tiling.vectors = {axis: _vector(axis, streamed, layouts) for axis in axes}
-    budget = (threads or KNOBS.get("threads", THREADS)) * KNOBS.get("bytes", THREAD_BYTES) * (2 if tiling.looped else 1)
+    vector = max([count for axis, count in tiling.vectors.items() if not axis.rank], default=1)
+    loads = [value for value in section.values if value.op == "load"]
+    streams = [*(section.streamed_loads or loads), *(write.address for write in section.writes if not write.summed)]
+    team = threads or KNOBS.get("threads", THREADS)
+    budget = team * KNOBS.get("bytes", THREAD_BYTES)
 
-    def moved() -> int:
-        return sum(tiling.size(value.axes) * _cost(value) for value in streams)
+    def moved(values: Iterable[Value] = streams) -> int:
+        return max(sum(tiling.size(value.axes) * _cost(value) for value in values), 1)
 
-    def widest(axis: Axis | None = None) -> int:
-        return max(tiling.filled(shape) for shape in shapes if axis is None or axis in shape)
+    def widest(axis: Axis) -> int:
+        return max(tiling.filled(shape) for shape in shapes if axis in shape)
 
-    # A thread must at least get one whole vector of each tensor.
-    least = (threads or KNOBS.get("threads", THREADS)) * max([v for a, v in tiling.vectors.items() if not a.rank], default=1)
+    # Dynamic axes add up the programs' shares of a sum across rows. A sum for each sample has only a few.
+    tiling.looped = [axis for axis in axes if not axis.is_inner]
+    if tiling.looped:
+        tiling.blocks[tiling.looped[0]], budget = 16 if outer else 256, 2 * budget
+
+    # An axis that nothing reduces is divided among programs, as long as each thread keeps a whole vector.
     for axis in axes:
-        is_free = all(axis in item.axes for item in (*section.writes, *reductions))
+        is_free = all(axis in item.axes for item in reductions) and all(axis in w.axes - w.summed for w in section.writes)
         if is_free and hazards.is_safe(section, [*tiling.spread, axis]):
             whole = tiling.blocks[axis]
-            while tiling.blocks[axis] > 1 and moved() > budget and max(map(tiling.size, shapes)) > least:
+            while tiling.blocks[axis] > 1 and moved() > budget and max(map(tiling.size, shapes)) > team * vector:
                 tiling.blocks[axis] //= 2
             tiling.spread += [axis] * (tiling.blocks[axis] < whole)
-    resident = KNOBS.get("resident", RESIDENT // (2 if section.sums_rows else 1))
+
+    # A row too wide for registers is looped over. A sum across rows needs registers for its totals too.
+    resident, step = (RESIDENT // 2, RESIDENT // 8) if section.sums_rows else (RESIDENT, RESIDENT * min(vector, 4) // 4)
     for axis in axes:
         if axis.is_inner and axis not in tiling.spread and widest(axis) > resident and tiling.blocks[axis] > 1:
             tiling.looped.append(axis)
-            while tiling.blocks[axis] > 1 and widest(axis) > KNOBS.get("loop", 8192):
+            while tiling.blocks[axis] > 1 and widest(axis) > KNOBS.get("loop", step):
                 tiling.blocks[axis] //= 2
 
-    def registers(threads: int) -> float:
-        """For each thread, to hold everything that is loaded. A lone 16-bit value takes a whole register."""
-        return sum(tiling.filled(v.axes) * max(v.dtype.itemsize, 4 / vector) / 4 for v in loads) / threads
-
-    vector = least // (threads or KNOBS.get("threads", THREADS))
-    own = min(max(power_of_two(widest() // 32 + 1), THREADS), MAX_THREADS)
-    # Fewer threads pay where they leave less of their last pass empty.
-    passes = widest() / (own * vector)
-    if own > THREADS and math.ceil(2 * passes) < 1.8 * math.ceil(passes) and registers(own // 2) <= 48:
-        own //= 2
-    tiling.threads = threads or KNOBS.get("threads") or own
+    # Narrow rows share a program. So do two of a sum across rows, which hides the wait in each reduction.
     if section.rows and not tiling.looped:
-        fill = tiling.threads * vector // max(map(tiling.size, shapes))
-        tiling.rows = KNOBS.get("rows") or max(power_of_two(budget // moved() + 1) // 2 if streams else 1, fill, 1)
-    tiling.late_tables = KNOBS.get("late", registers(tiling.threads) > (64 if vector > 2 else 32))
+        budget = max(budget, min(2 * moved(), 48 * 1024)) if section.sums_rows and len(axes) == 1 else budget
+        filling = team * vector // max(map(tiling.size, shapes))
+        tiling.rows = KNOBS.get("rows") or max(power_of_two(budget // moved() + 1) // 2, filling, 1)
+
+    # From 16 to 31 elements a thread. Unaligned rows do better with a few more than with twice the threads.
+    widths = Counter[Node]()
+    for address in streamed:
+        widths[address.buffer] += tiling.filled(address.axes) * (tiling.rows if section.sums_rows else 1)
+    width = max(*widths.values(), *(tiling.filled(shape) for shape in shapes if not section.sums_rows), 1)
+    most = 1024 if tiling.looped and not section.sums_rows else 512  # A full processor keeps looped rows in L2.
+    own = min(max(power_of_two(width // (32 if vector > 2 else 36) + 1), THREADS), most)
+    tiling.threads = threads or KNOBS.get("threads") or own
+
+    # A lone 16-bit value takes a whole register. Past this many, a processor could hold only one program.
+    registers = sum(tiling.filled(load.axes) * max(load.dtype.itemsize, 4 // vector) // 4 for load in loads)
+    tiling.late_tables = KNOBS.get("late", registers > 24000)
+    if section.sums_rows and not tiling.looped:
+        in_flight = target.shared_bytes * 3 // 4 // (moved(section.streamed_loads) * tiling.rows)
+        tiling.stages = KNOBS.get("stages", min(in_flight + 1, 3))
     return tiling
 
 

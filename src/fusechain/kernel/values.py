@@ -124,6 +124,10 @@ class Write:
     def axes(self) -> frozenset[Axis]:
         return frozenset(self.domain)
 
+    @property
+    def summed_rows(self) -> frozenset[Axis]:
+        return frozenset(axis for axis in self.summed if not axis.is_inner)
+
     @functools.cached_property
     def addresses(self) -> list[Address]:
         return [value for value in topological(self.operands) if isinstance(value, Address)]

@@ -110,18 +110,16 @@ def _by_blocks(x: Tensor, format: BlockFormat, given: Tensor | None) -> Quantize
     values, scales = [], []
     for block in blocks_of(x, format.block):
         scale = _block_scale(block, format, global_scale)
-        if format.scale_dtype == torch.float8_e8m0fnu:  # The reciprocal of a power of two is exact.
-            scaled = block * (254 - scale.view(torch.uint8)).view(scale.dtype).float()
-        else:
-            whole = scale.float() if global_scale is None else scale.float() * global_scale
-            scaled = unscale(block, whole, bounds=format.scale_dtype == torch.float32)
+        whole = scale.float() if global_scale is None else scale.float() * global_scale
         if format.dtype == FP4:
-            codes = fp4_codes(scaled)
-            values.append((codes[..., ::2] + codes[..., 1::2] * 16).to(torch.uint8).flatten(-2))
+            codes = fp4_codes(block, whole)
+            values.append((codes[..., ::2] + codes[..., 1::2] * 16).to(torch.uint8))
+        elif format.scale_dtype == torch.float8_e8m0fnu:  # The reciprocal of a power of two is exact.
+            values.append(saturate(block * (254 - scale.view(torch.uint8)).view(scale.dtype).float(), format.dtype))
         else:
-            values.append(saturate(scaled, format.dtype).flatten(-2))
+            values.append(saturate(unscale(block, whole, bounds=format.scale_dtype == torch.float32), format.dtype))
         scales.append(scale[..., 0])
-    packed = torch.cat(values, -1).view(format.dtype)
+    packed = torch.cat([part.flatten(-2) for part in values], -1).view(format.dtype)
     return Quantized(packed, laid_out(torch.cat(scales, -1), format.layout), format, given)
 
 

@@ -28,7 +28,10 @@ def add_residual(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """``alpha · x + input_bias + residual``, in the dtype of the first residual. There may be a tuple of them."""
-    h = checks.rows("x", x) * alpha
+    h = checks.rows("x", x)
+    # Unscaled, x shares the residual's gradient, which saves the backward a store.
+    if not (torch.is_grad_enabled() and h.requires_grad and alpha == 1):
+        h = h * alpha
     if input_bias is not None:
         h = h + checks.per_column("input_bias", input_bias, x)
     residuals: Any = () if residual is None else residual if isinstance(residual, list | tuple) else (residual,)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,11 +51,8 @@ def _at_positions(table: Tensor, positions: Tensor, sections: Sequence[int] | No
             f"position_sections is {list(sections)}, but must add up to the tables' {table.shape[-1]} columns, "
             f"with one for each line of positions, whose shape is {list(positions.shape)}"
         )
-    column, first, *others = torch.arange(table.shape[-1], device=table.device), *positions.unbind()
-    picked = look_up(table, first)
-    for start, line in zip(itertools.accumulate(sections), others):
-        picked = torch.where(column < int(start), picked, look_up(table, line))
-    return picked
+    parts = zip(table.split(list(sections), -1), positions.unbind())
+    return torch.cat([look_up(columns, line) for columns, line in parts], -1)
 
 
 @fuse
@@ -82,7 +78,7 @@ def rope(
     if cos.shape != sin.shape:
         raise ValueError(f"cos has shape {list(cos.shape)}, but sin has {list(sin.shape)}")
     if positions is not None:
-        tables = [_at_positions(table, positions, position_sections) for table in tables]
+        tables = [_at_positions(table, positions, position_sections).float() for table in (cos, sin)]
     elif position_sections is not None:
         raise ValueError("position_sections is given, but positions isn't")
 

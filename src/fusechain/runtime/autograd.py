@@ -19,7 +19,7 @@ class Backward(NamedTuple):
     chain: Chain
     run: Run
     reads: list[int]  # Places among the saved tensors.
-    reaches: list[int]  # Places among the inputs.
+    reaches: dict[int, int]  # From a place among the inputs to that of its gradient.
 
 
 class Differentiable:
@@ -49,8 +49,9 @@ class Differentiable:
         if given not in self._backwards:
             outputs = [self.chain.outputs[place] for place in given]
             chain, read, reached = gradient.backward(self.chain, self._wanted, outputs, self._reused)
-            places = [self._saved.index(node) for node in read], [self.chain.inputs.index(node) for node in reached]
-            self._backwards[given] = Backward(chain, self._runner(chain), *places)
+            reads = [self._saved.index(node) for node in read]
+            reaches = {self.chain.inputs.index(node): place for node, place in reached.items()}
+            self._backwards[given] = Backward(chain, self._runner(chain), reads, reaches)
         return self._backwards[given]
 
 
@@ -74,6 +75,7 @@ class FusedChain(torch.autograd.Function):
         if given := tuple(place for place in chain.tracked if gradients[place] is not None):
             backward, saved = chain.backward(given), ctx.saved_tensors
             tensors: list[Any] = [*(gradients[place] for place in given), *(saved[place] for place in backward.reads)]
-            for place, result in zip(backward.reaches, backward.run(tensors, ctx.values)):
-                results[place] = result
+            outputs = backward.run(tensors, ctx.values)
+            for place, output in backward.reaches.items():
+                results[place] = outputs[output]
         return (None, None, *results)

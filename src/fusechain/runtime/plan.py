@@ -17,7 +17,8 @@ from ..graph.chain import Chain, Node
 from ..graph.code import Code, execute
 from ..graph.expr import Expr, Size, source
 from ..kernel import driver, layout
-from ..kernel.build import NARROW_COUNT, RESIDENT_PROGRAMS, Program, build
+from ..kernel.build import NARROW_COUNT, Program, build
+from ..kernel.dispatch import RESIDENT_PROGRAMS
 from ..kernel.layout import WIDEST_ACCESS, Layout
 from ..kernel.target import Target
 from ..tracing.arguments import Operand

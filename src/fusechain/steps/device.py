@@ -124,8 +124,9 @@ def to_e5m2(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def to_e2m1(x: tl.tensor) -> tl.tensor:
-    size = tl.minimum(tl.abs(x), 6.0)
+def to_e2m1(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    size = tl.abs(divide_by_bound(x, scale))
+    size = tl.where(size < 6.0, size, 6.0)  # An overflow gives NaN, which this saturates too.
     # Codes rise by 1 for each 0.5 up to 2, each 1 up to 4, and each 2 beyond. Adding 2²³ rounds, ties to even.
     code = tl.minimum(tl.fma(size, 2.0, 8388608.0), tl.minimum(size + 8388610.0, tl.fma(size, 0.5, 8388612.0)))
     return code.to(tl.int32, bitcast=True) & 7 | (x.to(tl.int32, bitcast=True) >> 28) & 8

@@ -16,7 +16,7 @@ NO_GRADIENT = "a quantised result has no gradient: detach it, or call the operat
 
 shared_divide = Step("scaled", "divide_by_shared({0}, {1})")
 bound_divide = Step("normalized", "divide_by_bound({0}, {1})")
-to_e2m1 = Step("to_e2m1", "to_e2m1({0})")
+to_e2m1 = Step("to_e2m1", "to_e2m1({0}, {1})")
 
 
 def largest(dtype: torch.dtype) -> float:
@@ -52,15 +52,15 @@ def _saturate(x: Node, dtype: torch.dtype) -> Node:
 
 
 @spelled_by
-def fp4_codes(x: Tensor) -> Tensor:
-    """fp32 values as e2m1 codes in int32: saturating, ties to even. NaN becomes a largest code."""
+def fp4_codes(x: Tensor, scale: Tensor) -> Tensor:
+    """``x / |scale|`` as e2m1 codes in int32: saturating, ties to even. NaN becomes a largest code."""
     # The values are 0, 0.5, 1, 1.5, 2, 3, 4 and 6. A tie goes down from an even code, and up from an odd one.
-    size, ties = x.abs(), [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0]
+    size, ties = (x / scale).abs(), [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0]
     below = torch.stack([size < tie if code % 2 else size <= tie for code, tie in enumerate(ties)]).sum(0)
     return (7 - below + 8 * x.signbit()).int()
 
 
-spells(fp4_codes)(lambda x: to_e2m1(x, dtype=torch.int32))
+spells(fp4_codes)(lambda x, scale: to_e2m1(x, scale, dtype=torch.int32))
 
 
 class _RefuseGradient(torch.autograd.Function):

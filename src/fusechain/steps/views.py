@@ -214,10 +214,7 @@ def heads_in_tile(x: torch.Tensor, axis: int) -> torch.Tensor:
 
 @spells(heads_in_tile, kind="view")
 def _heads_in_tile(x: Node, axis: int) -> Node:
-    from ..kernel.tiling import KNOBS
-
-    if KNOBS.get("heads", 1):
-        sizes.current().pin(x.shape[axis])
+    sizes.current().pin(x.shape[axis])
     return x
 
 

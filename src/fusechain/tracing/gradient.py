@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..graph import expr
 from ..graph.chain import Chain, Node, Store, UnsupportedError, buffer, rewrite, topological
@@ -24,33 +25,34 @@ def dependents(chain: Chain, inputs: Collection[Node]) -> set[Node]:
 
 def backward(
     chain: Chain, wanted: Sequence[Node], given: Sequence[Node], saved: Collection[Node]
-) -> tuple[Chain, list[Node], list[Node]]:
+) -> tuple[Chain, list[Node], dict[Node, int]]:
     """The chain from the gradients of the outputs `given` to those of the inputs `wanted`.
 
     It may read the outputs in `saved`. Returns the chain, the forward buffers that it takes after the gradients,
-    and the inputs whose gradients it returns.
+    and for each input that it reaches, the place of its gradient among the outputs. Two may share one.
     """
     incoming = [_gradient_buffer(output) for output in given]
     values = {store.target: store.value for store in chain.stores}
     pending: dict[Node, list[Node]] = {}
     for output, gradient in zip(given, incoming):
         pending.setdefault(values[output], []).append(cast(gradient, wide(gradient.dtype)))
-    active, stores = dependents(chain, wanted), {}
+    active, reached, stores = dependents(chain, wanted), {}, dict[Any, Store]()
     for node in reversed(chain.nodes()):
         if node not in pending or node not in active:
             continue
         gradient = functools.reduce(add, pending[node])
         if node.op == "buffer":
-            stores[node] = Store(_gradient_buffer(node), cast(gradient, node.dtype))
+            key = (gradient, node.dtype, node.attrs[1])
+            stores.setdefault(key, Store(_gradient_buffer(node), cast(gradient, node.dtype)))
+            reached[node] = list(stores).index(key)
             continue
         if (rule := STEPS[node.op].gradient) is None:
             raise UnsupportedError(f"{node.op} has no gradient")
         for operand, part in zip(node.operands, rule(gradient, node, *node.operands)):
             if part is not None:
                 pending.setdefault(operand, []).append(part)
-    reached = [node for node in wanted if node in stores]
-    outputs, kept = tuple(stores[node].target for node in reached), tuple(stores[node] for node in reached)
-    result = Chain(f"{chain.name}_backward", chain.symbols, (), outputs, kept)
+    outputs = tuple(store.target for store in stores.values())
+    result = Chain(f"{chain.name}_backward", chain.symbols, (), outputs, tuple(stores.values()))
     stored = {values[output]: output for output in saved}
     result = result.mapped(rewrite(result.nodes(), lambda old, node: stored.get(old, node)))
     used = set(result.nodes())
