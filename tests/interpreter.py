@@ -65,8 +65,14 @@ def _elementwise(function):
 
 
 def _assembly(text, constraints, operands, dtype, *unused):
-    meaning = {"cvt": lambda x: x.to(dtype), "ex2": tl.exp2, "rcp": lambda x: 1 / x}
-    return meaning[text.partition(".")[0]](*operands)
+    meanings = {
+        "e4m3x2": lambda x: x.to(tl.float8e4nv).to(dtype, bitcast=True),
+        "e5m2x2": lambda x: x.to(tl.float8e5).to(dtype, bitcast=True),
+        "f16x2": lambda x: x.to(dtype),
+        "ex2": tl.exp2,
+        "rcp": lambda x: 1 / x,
+    }
+    return next(meaning for word, meaning in meanings.items() if word in getattr(text, "value", text))(*operands)
 
 
 def _fma(self, a, b, c):

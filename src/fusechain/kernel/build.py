@@ -27,7 +27,7 @@ from .tiling import tile
 # Row counts below this are counted in 32 bits, with room for a last tile that overshoots.
 NARROW_COUNT = 2**30
 
-_HELPERS = sorted({name for step in STEPS.values() for name in re.findall(r"(?<![.\w])[a-z]\w+(?=[()])", step.triton or "")})
+_HELPERS = sorted({name for step in STEPS.values() for name in re.findall(r"(?<![.\w])[a-z]\w+(?=[()])", step.triton or "")} - {"float"})
 
 
 @dataclass(frozen=True)

@@ -274,6 +274,9 @@ class Emitter(Tile):
         if value in self.section.streamed_loads and any(axis.is_inner for axis in self._loops_of(value) - {ROWS}):
             # A looped row should stay in the L2 cache until its last pass, and no longer.
             options.append(f'eviction_policy="evict_{"last" if self.is_reducing else "first"}"')
+        from .tiling import KNOBS
+        if hint := KNOBS.get("x" if value in self.section.streamed_loads else "w"):
+            options.append(hint)
         name = self.names[value] = self.code.assign(wanted, f"tl.load({', '.join([pointer, *options])})")
         if axis:
             self.names[even], self.names[odd] = halves = [self.code.name(f"{name}_{half}") for half in ("even", "odd")]

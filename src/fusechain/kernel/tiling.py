@@ -75,7 +75,7 @@ def tile(section: Section, layouts: Mapping[Node, Layout], target: Target, threa
     vector = max([count for axis, count in tiling.vectors.items() if not axis.rank], default=1)
     loads = [value for value in section.values if value.op == "load"]
     streams = [*(section.streamed_loads or loads), *(write.address for write in section.writes if not write.summed)]
-    team = threads or KNOBS.get("threads", THREADS)
+    team = max(threads or KNOBS.get("threads", THREADS), THREADS)
     budget = team * KNOBS.get("bytes", THREAD_BYTES)
 
     def moved(values: Iterable[Value] = streams) -> int:
@@ -106,27 +106,31 @@ def tile(section: Section, layouts: Mapping[Node, Layout], target: Target, threa
             while tiling.blocks[axis] > 1 and widest(axis) > KNOBS.get("loop", step):
                 tiling.blocks[axis] //= 2
 
-    # Narrow rows share a program. So do two of a sum across rows, which hides the wait in each reduction.
-    if section.rows and not tiling.looped:
-        budget = max(budget, min(2 * moved(), 48 * 1024)) if section.sums_rows and len(axes) == 1 else budget
-        filling = team * vector // max(map(tiling.size, shapes))
-        tiling.rows = KNOBS.get("rows") or max(power_of_two(budget // moved() + 1) // 2, filling, 1)
-
-    # From 16 to 31 elements a thread. Unaligned rows do better with a few more than with twice the threads.
+    # Narrow rows share a program. A sum across rows has few programs, so each takes more to hide its waits.
     widths = Counter[Node]()
     for address in streamed:
-        widths[address.buffer] += tiling.filled(address.axes) * (tiling.rows if section.sums_rows else 1)
+        widths[address.buffer] += tiling.filled(address.axes)
     width = max(*widths.values(), *(tiling.filled(shape) for shape in shapes if not section.sums_rows), 1)
-    most = 1024 if tiling.looped and not section.sums_rows else 512  # A full processor keeps looped rows in L2.
-    own = min(max(power_of_two(width // (32 if vector > 2 else 36) + 1), THREADS), most)
+    is_wide_sum = section.sums_rows and width >= 1024
+    if section.rows and not tiling.looped:
+        fitting = power_of_two((KNOBS.get("sums", 48) * 1024 if is_wide_sum else budget) // moved() + 1) // 2
+        tiling.rows = KNOBS.get("rows") or max(fitting, team * vector // max(map(tiling.size, shapes)), 1)
+
+    # From 16 to 31 elements a thread. It pays to have more where rows are unaligned, or wait more than they load.
+    waits_more = len(reductions) > len(section.streamed_loads) == 1 and len(section.writes) == 1
+    per_thread = 36 if vector <= 2 or (waits_more and width <= 4096) else 32
+    least, most = (THREADS // 2 if reductions and width > 512 else THREADS), 1024 if tiling.looped else 512
+    if is_wide_sum:
+        least, most = 256, 512
+    own = min(max(power_of_two(width // per_thread + 1), least), most)
     tiling.threads = threads or KNOBS.get("threads") or own
 
     # A lone 16-bit value takes a whole register. Past this many, a processor could hold only one program.
     registers = sum(tiling.filled(load.axes) * max(load.dtype.itemsize, 4 // vector) // 4 for load in loads)
     tiling.late_tables = KNOBS.get("late", registers > 24000)
     if section.sums_rows and not tiling.looped:
-        in_flight = target.shared_bytes * 3 // 4 // (moved(section.streamed_loads) * tiling.rows)
-        tiling.stages = KNOBS.get("stages", min(in_flight + 1, 3))
+        step = moved(section.streamed_loads) * tiling.rows
+        tiling.stages = KNOBS.get("stages", min(target.shared_bytes * 3 // 4 // step + 1, 4 if step <= 24 * 1024 else 3))
     return tiling
 
 

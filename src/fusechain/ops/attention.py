@@ -13,7 +13,7 @@ from ..steps.indexing import write_slots
 from ..steps.quantization import saturate, unscale
 from ..steps.views import heads_in_tile
 from . import checks
-from .norms import unit_rms
+from .norms import rms_norm
 from .quantization import STATIC, single
 from .rope import rope
 
@@ -29,17 +29,18 @@ def qk_norm_rope(
     *,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
-    out_dtype: torch.dtype | None = None,
     **rope_options: Any,
 ) -> tuple[Tensor, Any]:
-    """`rms_norm` of each head, then `rope` with its options, with no rounding between."""
+    """`rms_norm` of each head, then `rope` with its options. RoPE sees the rounded norm, as in the unfused model."""
 
     def normed(name: str, x: Tensor, weight: Tensor | None) -> Tensor:
-        y = unit_rms(checks.rows(name, x, 2), eps)
-        return y if weight is None else y * (checks.per_column(f"{name}_weight", weight, x, name) + weight_offset)
+        checks.rows(name, x, 2)
+        if weight is not None:
+            checks.per_column(f"{name}_weight", weight, x, name)
+        return rms_norm(x, weight, eps=eps, weight_offset=weight_offset)
 
-    new_q, new_k = rope(normed("q", q, q_weight), None if k is None else normed("k", k, k_weight), cos, sin, **rope_options)
-    return checks.rounded(new_q, q, out_dtype), None if k is None else checks.rounded(new_k, k, out_dtype)
+    q, k = normed("q", q, q_weight), None if k is None else normed("k", k, k_weight)
+    return rope(q, k, cos, sin, **rope_options)
 
 
 @fuse

@@ -94,7 +94,7 @@ def _block_scale(block: Tensor, format: BlockFormat, global_scale: Tensor | None
     exact = unscale(_amax(block), top)
     if format.scale_dtype == torch.float8_e4m3fn:
         exact = exact if global_scale is None else unscale(exact, global_scale)
-        return exact.clamp(2.0**-6, 448.0).to(format.scale_dtype)
+        return saturate(exact.clamp(min=2.0**-6), format.scale_dtype)
     # The next power of two up, so that no value saturates. Code 0 is the subnormal 2⁻¹²⁷, and 255 is NaN.
     bits = exact.view(torch.int32)
     exponent = torch.where(bits <= 0x400000, 0, (bits + 0x7FFFFF) >> 23).clamp(max=254)

@@ -38,7 +38,8 @@ encode = {
     torch.float8_e4m3fn: Step("to_e4m3", "to_e4m3({0}, {native})", _pass_gradient),
     torch.float8_e5m2: Step("to_e5m2", "to_e5m2({0}, {native})", _pass_gradient),
 }
-overflow = Step("overflow", "tl.where(tl.abs({1}) >= {2}, {0} + 1, {0})", lambda g, *_: (g, None, None))
+_nan_from = Step("nan_from", 'tl.where(tl.abs({0}) > {1}, float("nan"), {0})', lambda g, *_: (g, None))
+_to_e5m2_or_inf = Step("to_e5m2_or_inf", "to_e5m2_or_inf({0})", _pass_gradient)
 copy = Step("copy", None, lambda g, *_: (g,))
 detach = Step("detach")
 
@@ -63,11 +64,11 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
 
 def _to_fp8(node: Node, dtype: torch.dtype) -> Node:
     """The hardware saturates. PyTorch goes on to the next code, which is NaN or inf, or saturates, by release."""
-    saturated = encode[dtype](node, dtype=dtype)
     if torch.tensor(1e9, device="cpu").to(dtype).float().isfinite():
-        return saturated
-    first_to_overflow = 464.00003 if dtype == torch.float8_e4m3fn else 61440.0
-    return overflow(saturated, node, first_to_overflow, dtype=dtype)
+        return encode[dtype](node, dtype=dtype)
+    if dtype == torch.float8_e5m2:
+        return _to_e5m2_or_inf(node, dtype=dtype)
+    return encode[dtype](_nan_from(node, 464.0), dtype=dtype)
 
 
 def result_type(*operands: Operand) -> torch.dtype:

@@ -107,10 +107,15 @@ def _to_fp8(x: tl.tensor, fraction: tl.constexpr, bias: tl.constexpr, largest: t
     return tl.where(x == x, code, 0x7F).to(tl.uint8)
 
 
+# Triton's own cast converts two values at a time, and ptxas 12.8 miscompiles arithmetic on the resulting byte pair.
+_FOUR = "{{.reg .b16 a, b; cvt.rn.satfinite.{0}x2.f32 a, $2, $1; cvt.rn.satfinite.{0}x2.f32 b, $4, $3; mov.b32 $0, {{a, b}};}}"
+_FOUR_E4M3, _FOUR_E5M2 = (tl.constexpr(_FOUR.format(name)) for name in ("e4m3", "e5m2"))
+
+
 @triton.jit
 def to_e4m3(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
     if native:
-        return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        return tl.inline_asm_elementwise(_FOUR_E4M3, "=r,r,r,r,r", [x], tl.uint8, True, 4)
     else:
         return _to_fp8(x, 3, 7, 448.0)
 
@@ -118,9 +123,14 @@ def to_e4m3(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
 @triton.jit
 def to_e5m2(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
     if native:
-        return x.to(tl.float8e5).to(tl.uint8, bitcast=True)
+        return tl.inline_asm_elementwise(_FOUR_E5M2, "=r,r,r,r,r", [x], tl.uint8, True, 4)
     else:
         return _to_fp8(x, 2, 15, 57344.0)
+
+
+@triton.jit
+def to_e5m2_or_inf(x: tl.tensor) -> tl.tensor:
+    return _to_fp8(x, 2, 15, 65536.0)
 
 
 @triton.jit
