@@ -69,6 +69,7 @@ def _assembly(text, constraints, operands, dtype, *unused):
         "e4m3x2": lambda x: x.to(tl.float8e4nv).to(dtype, bitcast=True),
         "e5m2x2": lambda x: x.to(tl.float8e5).to(dtype, bitcast=True),
         "f16x2": lambda x: x.to(dtype),
+        "trap": lambda: None,
         "ex2": tl.exp2,
         "rcp": lambda x: 1 / x,
     }
@@ -124,7 +125,7 @@ class Interpreter:
         patch.setattr(interpreter.ReduceOps, "apply_impl", _reduce(interpreter.ReduceOps.apply_impl))
 
     def load(self, kernel, target, device):
-        key = (kernel.source, kernel.threads, tuple((p.type, p.divisor) for p in kernel.parameters))
+        key = kernel.key
         if key not in self.loaded:
             self.loaded[key] = driver.Loaded(functools.partial(self._run, kernel, driver.jitted(kernel)), (None,), RESIDENT, None)
         return self.loaded[key]
@@ -164,7 +165,8 @@ def _language(function):
             patch.setattr(libdevice, name, _elementwise(getattr(torch, name)))
         patch.setattr(libdevice, "rint", _elementwise(torch.round))
         patch.setattr(tl, "inline_asm_elementwise", _assembly)
-        patch.setattr(tl.extra.cuda, "gdc_wait", lambda: None)
+        for name in ("gdc_wait", "gdc_launch_dependents"):
+            patch.setattr(tl.extra.cuda, name, lambda: None)
         try:
             yield
         finally:

@@ -111,7 +111,7 @@ def refused(error, match, function, *args, **kwargs):
 
 def compiled(launches):
     """The distinct kernels among some launches."""
-    return {(kernel.source, tuple((p.type, p.divisor) for p in kernel.parameters)) for kernel in launches}
+    return {kernel.key for kernel in launches}
 
 
 def rms(x, eps=1e-6):

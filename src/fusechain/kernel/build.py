@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,44 +16,23 @@ from ..graph.expr import Expr, Size
 from ..steps import STEPS
 from . import hazards, layout, row_sums
 from .dispatch import dispatch
-from .layout import Layout
 from .lowering import lower
-from .parameters import Parameter, Parameters
+from .parameters import Parameters
+from .program import NARROW_COUNT, Kernel, Program
 from .sections import Section, sections
 from .target import Target
-from .tiling import tile
+from .tiling import Tiling, tile
 
-# Row counts below this are counted in 32 bits, with room for a last tile that overshoots.
-NARROW_COUNT = 2**30
-
-_HELPERS = sorted({name for step in STEPS.values() for name in re.findall(r"(?<![.\w])[a-z]\w+(?=[()])", step.triton or "")} - {"float"})
-
-
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    source: str
-    parameters: tuple[Parameter, ...]
-    threads: int
-    programs: Size
-
-
-@dataclass(frozen=True)
-class Program:
-    """Everything that one call of a chain does."""
-
-    kernels: tuple[Kernel, ...]
-    layouts: Mapping[Node, Layout]
-    scratch: tuple[Node, ...]  # Buffers that only the kernels see.
-    chunks: Mapping[Expr, Size]  # The sizes that those need.
-    narrow: tuple[Size, ...]  # What must stay below NARROW_COUNT.
-    traffic: Size  # Bytes read and written.
+# The functions in `steps.device` that a kernel may call.
+_CALLED = {name for step in STEPS.values() for name in re.findall(r"(?<![.\w])[a-z]\w+(?=[()])", step.triton or "")}
+_HELPERS = sorted(_CALLED - {"float"} | {"issue_loads", "reduce_tile"})
 
 
 def build(
-    chain: Chain, inputs: Sequence[Layout], values: Mapping[Expr, Any], target: Target, names: dict[Expr, str]
+    chain: Chain, tensors: Sequence[torch.Tensor], values: Mapping[Expr, Any], target: Target, names: Mapping[Expr, str]
 ) -> Program:
-    """`values` gives the symbols in the first call, and `names` the arguments that they stand for."""
+    """For inputs laid out like `tensors`. `values` gives the symbols in that call, and `names` their arguments."""
+    inputs = [layout.of_tensor(node, tensor, slot) for slot, (node, tensor) in enumerate(zip(chain.inputs, tensors))]
     stages, scratch = row_sums.stages(chain.stores)
     layouts = dict(zip(chain.inputs, inputs)) | {node: layout.of_buffer(node) for node in (*chain.outputs, *scratch)}
     try:
@@ -67,8 +45,8 @@ def build(
     kernels = []
     for name, parts in zip([chain.name, f"{chain.name}_sums"], lowered):
         code = Code(["tl", "triton", "libdevice", "float", *_HELPERS])
-        parameters = Parameters(code, layouts, torch.int32 if is_narrow else torch.int64)
-        kernels.append(_kernel(name, parts, code, parameters, layouts, target, names, chunks))
+        parameters = Parameters(code, layouts, names, torch.int32 if is_narrow else torch.int64)
+        kernels.append(_kernel(code.name(f"{name}_kernel"), tile(parts, layouts, target), code, parameters, target, chunks))
     narrow = tuple(count for count in counts if is_narrow and isinstance(count, Expr))
     traffic = expr.total(*map(_traffic, lowered))
     return Program(tuple(kernels), layouts, tuple(scratch), chunks, narrow, traffic)
@@ -76,19 +54,14 @@ def build(
 
 def _kernel(
     name: str,
-    parts: Sequence[Section],
+    tilings: Mapping[Section, Tiling],
     code: Code,
     parameters: Parameters,
-    layouts: Mapping[Node, Layout],
     target: Target,
-    names: dict[Expr, str],
     chunks: dict[Expr, Size],
 ) -> Kernel:
-    threads = max(target.warp_size, *(tile(part, layouts, target).threads for part in parts))
-    tilings = {part: tile(part, layouts, target, threads) for part in parts}
-    hazards.check(parts, [[*tiling.spread, *tiling.looped] for tiling in tilings.values()])
-    name = code.name(f"{name}_kernel")
-    programs = dispatch(code, parameters, tilings, target, names, chunks)
+    hazards.check({section: [*tiling.spread, *tiling.looped] for section, tiling in tilings.items()})
+    programs = dispatch(code, parameters, tilings, target, chunks)
     body = _without_dead_lines(code.lines)
     words = set(re.findall(r"\w+", body))
     used = parameters.used(words)
@@ -97,7 +70,8 @@ def _kernel(
     if helpers := [helper for helper in _HELPERS if re.search(rf"(?<![.\w]){helper}\b", body)]:
         imports += ["", f"from fusechain.steps.device import {', '.join(helpers)}"]
     signature = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in used)}):"
-    return Kernel(name, "\n".join([*imports, "", "", signature, body, ""]), used, threads, programs)
+    source, tiling = "\n".join([*imports, "", "", signature, body, ""]), next(iter(tilings.values()))
+    return Kernel(name, source, used, tiling.threads, tiling.registers, programs)
 
 
 def _traffic(parts: Sequence[Section]) -> Size:

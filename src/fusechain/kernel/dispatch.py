@@ -14,12 +14,10 @@ from ..graph.code import Code
 from ..graph.expr import Expr, Size
 from .emitter import Emitter
 from .parameters import Parameters
+from .program import RESIDENT_PROGRAMS
 from .sections import Section
 from .target import Target
 from .tiling import Tiling
-
-# How many programs of a kernel the GPU runs at once. It is known only when the kernel is compiled.
-RESIDENT_PROGRAMS = Expr("resident", ())
 
 
 def dispatch(
@@ -27,7 +25,6 @@ def dispatch(
     parameters: Parameters,
     tilings: Mapping[Section, Tiling],
     target: Target,
-    names: dict[Expr, str],
     chunks: dict[Expr, Size],
 ) -> Size:
     """Write the kernel's body, define the `chunks` that it uses, and return its number of programs."""
@@ -45,7 +42,7 @@ def dispatch(
 
     def emit(section: Section, program: str) -> None:
         shares = parameters.count(_chunk_symbols(section)[0], "chunks") if section.sums_rows else ""
-        Emitter(code, parameters, section, tilings[section], target, names).emit(program, shares)
+        Emitter(code, parameters, section, tilings[section], target).emit(program, shares)
 
     # Sections over the same rows take turns, so that the tables and the pages that they share are read once.
     teams: dict[Any, list[Section]] = {}

@@ -6,15 +6,15 @@ import functools
 import importlib.util
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..graph.code import execute
-from .build import Kernel
+from .program import Kernel
 from .target import Target
-from .tiling import KNOBS
 
 
 @dataclass(frozen=True)
@@ -46,30 +46,40 @@ def jitted(kernel: Kernel) -> Any:
     return execute(kernel.source, {}, keep_source=True)[kernel.name]
 
 
-def compile(kernel: Kernel, target: Target) -> Any:
-    """Needs no GPU."""
-    import triton
-    from triton.backends.compiler import GPUTarget
+def _source(kernel: Kernel) -> Any:
     from triton.compiler import ASTSource
 
     # An explicit signature keeps Triton from specialising on the first call's sizes.
     signature = {parameter.name: parameter.type for parameter in kernel.parameters}
     divisors = {(n,): [["tt.divisibility", p.divisor]] for n, p in enumerate(kernel.parameters) if p.divisor > 1}
+    return ASTSource(jitted(kernel), signature, {}, divisors)
+
+
+def compile(kernel: Kernel, target: Target) -> Any:
+    """Needs no GPU."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
     # Fusing a product into a sum, or flushing subnormals, would change eager PyTorch's numbers.
     options = {"num_warps": kernel.threads // target.warp_size, "enable_fp_fusion": False}
     if target.backend == "cuda":
         options |= {"enable_reflect_ftz": False, "launch_pdl": target.is_hopper_or_later}
-        options |= KNOBS.get("options", {})
-    source = ASTSource(jitted(kernel), signature, {}, divisors)
-    return triton.compile(source, GPUTarget(target.backend, target.arch, target.warp_size), options)
+        options["maxnreg"] = kernel.registers
+    return triton.compile(_source(kernel), GPUTarget(target.backend, target.arch, target.warp_size), options)
 
 
 def load(kernel: Kernel, target: Target, device: torch.device) -> Loaded:
-    key = (kernel.source, kernel.threads, tuple((p.type, p.divisor) for p in kernel.parameters), device, str(KNOBS))
+    key = (kernel.key, device)
     with _lock:
         if key not in _loaded:
-            with torch.cuda.device(device):
+            import triton
+
+            with torch.cuda.device(device), ThreadPoolExecutor(1) as pool:
+                # Triton 3.6 builds a launcher for each signature with a C compiler. Started here, it reaches the disk
+                # cache while the kernel compiles. The call then fails for want of the kernel's metadata.
+                launcher = pool.submit(triton.runtime.driver.active.launcher_cls, _source(kernel), None)
                 compiled = compile(kernel, target)
+                launcher.exception()
                 run = compiled.run  # This loads the kernel, so it comes before `function`.
             leading = (compiled.function, compiled.packed_metadata, None, None, None)
             _loaded[key] = Loaded(run, leading, _resident(compiled, kernel.threads, device), compiled)
@@ -81,4 +91,4 @@ def _resident(compiled: Any, threads: int, device: torch.device) -> int:
     registers = -(-max(compiled.n_regs, 1) // 8) * 8 * threads  # They are handed out in eights.
     shared = compiled.metadata.shared + 1024  # The driver keeps 1 KiB for each program.
     limits = (65536 // registers, gpu.shared_memory_per_multiprocessor // shared, 1024 // threads)
-    return gpu.multi_processor_count * KNOBS.get("resident_programs", max(min(limits), 1))
+    return gpu.multi_processor_count * max(min(limits), 1)

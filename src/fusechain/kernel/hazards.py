@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ..graph.chain import UnsupportedError
 from .sections import Section
@@ -36,9 +36,9 @@ def _in_one_cell(a: Index, b: Index, shared: Sequence[tuple[object, object]]) ->
     return len(steps) == len(shared) and all(map(math.isfinite, ends)) and len({e // min(steps) for e in ends}) == 1
 
 
-def check(sections: Sequence[Section], divided: Sequence[Collection[Axis]]) -> None:
-    for writer, axes in zip(sections, divided):
-        for reader in sections:
+def check(divided: Mapping[Section, Collection[Axis]]) -> None:
+    for writer, axes in divided.items():
+        for reader in divided:
             if (found := next(conflicts(reader, writer), None)) and (reader is not writer or not is_safe(writer, axes)):
                 raise UnsupportedError(
                     f"{found[1].buffer.attrs[0]} is changed in place while other rows still need its old values; "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
 
@@ -13,6 +12,7 @@ from ..graph.chain import Node, UnsupportedError
 from ..graph.code import Code
 from ..graph.expr import Expr, Size
 from .layout import WIDEST_ACCESS, Layout
+from .program import Parameter
 
 # Triton's name for each dtype, in a signature and in source.
 _TYPES = {
@@ -40,17 +40,9 @@ def type_name(dtype: torch.dtype) -> str:
     return f"tl.{_names(dtype)[1]}"
 
 
-@dataclass(frozen=True)
-class Parameter:
-    name: str
-    type: str
-    divisor: int  # Of a pointer in bytes, or of an int.
-    argument: Node | Expr
-
-
 class Parameters:
-    def __init__(self, code: Code, layouts: Mapping[Node, Layout], count_type: torch.dtype) -> None:
-        self._code, self._layouts, self.count_type = code, layouts, count_type
+    def __init__(self, code: Code, layouts: Mapping[Node, Layout], names: Mapping[Expr, str], count_type: torch.dtype) -> None:
+        self._code, self._layouts, self._names, self.count_type = code, layouts, names, count_type
         self._found: dict[tuple[Node | Expr, str], Parameter] = {}
         self._strides = {
             stride: node
@@ -67,12 +59,12 @@ class Parameters:
     def pointer(self, node: Node) -> str:
         return self._add(node, f"*{_names(node.dtype)[0]}", f"{node.attrs[0]}_ptr", self._layouts[node].alignment)
 
-    def number(self, value: Expr, dtype: torch.dtype, name: str) -> str:
-        return self._add(value, _names(dtype)[0], name)
+    def number(self, value: Expr, dtype: torch.dtype) -> str:
+        return self._add(value, _names(dtype)[0], self._names.get(value, "number"))
 
     def count(self, size: Size, name: str) -> str:
         """A number of rows or programs."""
-        return str(size) if isinstance(size, int) else self.number(size, self.count_type, name)
+        return str(size) if isinstance(size, int) else self._add(size, _names(self.count_type)[0], name)
 
     def step(self, size: Size) -> list[str]:
         """The factors of an index's coefficient."""

@@ -12,7 +12,7 @@ from ..graph import expr
 from ..graph.chain import Node, topological
 from ..graph.expr import Size
 from .layout import Layout
-from .values import Address, Axis, Index, Value, Write
+from .values import Address, Axis, Index, Value, Write, choices
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,28 +33,25 @@ class Section:
     def addresses(self) -> list[Address]:
         return [value for value in self.values if isinstance(value, Address)]
 
+    @functools.cached_property
+    def loads(self) -> list[Value]:
+        return [value for value in self.values if value.op == "load"]
+
     @property
     def reads(self) -> list[Address]:
-        loads = (value.operands[0] for value in self.values if value.op == "load")
-        choices = topological(loads, lambda value: value.operands[1:] if value.op == "where" else ())
-        return [value for value in choices if isinstance(value, Address)]
+        return [address for load in self.loads for address in choices(load.operands[0])]
 
     @functools.cached_property
     def streamed_loads(self) -> list[Value]:
-        """The loads that differ for every row, unlike those of weights and tables."""
-        loads = [value for value in self.values if value.op == "load"]
-        return [load for load in loads if {*self.groups, *self.rows} <= load.axes and not _is_shared(load, loads)]
+        """The loads that differ for every row and head, unlike those of weights and tables."""
+        per_row = [load for load in self.loads if {*self.groups, *self.rows} <= load.axes]
+        return [load for load in per_row if not any(load.axes < other.axes for other in per_row)]
 
     def merged(self, axes: Sequence[Axis]) -> list[Axis]:
         return [axis for axis in axes if axis in self.extents]
 
     def count(self, axes: Sequence[Axis]) -> Size:
         return expr.product(*(axis.extent for axis in axes))
-
-
-def _is_shared(load: Value, loads: Sequence[Value]) -> bool:
-    """Whether it serves several heads."""
-    return any(load.axes < other.axes for other in loads)
 
 
 def sections(writes: Sequence[Write], layouts: Mapping[Node, Layout]) -> list[Section]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable
 from typing import Any
 
 from ..graph import expr
 from ..graph.code import Code
+from ..graph.expr import Size
 from .parameters import Parameters
 from .sections import Section
-from .tiling import KNOBS, Tiling, outermost_first
+from .tiling import Tiling, outermost_first
 from .values import Address, Axis, Index, Value
 
 ROWS = Axis(0)  # Stands for all of a section's row axes, which share one side of the tile.
@@ -33,9 +35,18 @@ class Tile:
     def block(self, axis: Axis) -> int:
         return self.tiling.rows if axis is ROWS else self.tiling.blocks.get(axis, 1)
 
+    def ordered(self, axes: Iterable[Axis]) -> list[Axis]:
+        return sorted(outermost_first(axes), key=lambda axis: axis is not ROWS)
+
     def sides(self, axes: Iterable[Axis]) -> Sides:
-        found = outermost_first(axis for axis in self.own(axes) if self.block(axis) > 1)
-        return tuple(sorted(found, key=lambda axis: axis is not ROWS))
+        return tuple(self.ordered(axis for axis in self.own(axes) if self.block(axis) > 1))
+
+    def vector(self, sides: Sides) -> int:
+        return self.tiling.vectors.get(sides[-1], 1) if sides else 1
+
+    @property
+    def row_count(self) -> str:
+        return self.parameters.count(self.section.count(self.section.rows), "rows")
 
     def shape(self, sides: Sides) -> list[int]:
         return [self.block(side) for side in sides]
@@ -83,40 +94,41 @@ class Tile:
         for axis in axes:
             self.names.setdefault(axis, "")
 
-    def bind_rows(self, start: str, count: str) -> None:
+    def bind_rows(self, start: str) -> None:
         flat = start
         if self.tiling.rows > 1:
             flat = self.code.assign("rows_here", f"{start} + tl.arange(0, {self.tiling.rows})")
-            self.masks[ROWS, False] = self.code.assign("row_ok", f"{flat} < {count}")
+            self.masks[ROWS, False] = self.code.assign("row_ok", f"{flat} < {self.row_count}")
         self.bind_outer(self.section.rows, flat, "row")
 
     def terms(self, index: Index, sides: Sides, doubled: Axis | None = None) -> list[str]:
+        texts: dict[Value, str | None] = dict.fromkeys({*self.section.groups, *self.section.rows} - set(self.section.extents))
         # Where an operand is contiguous through outer axes, the innermost one's counter stands for them all.
-        skipped = {*self.section.groups, *self.section.rows} - set(self.section.extents)
-        counted = {}
         for axes in (self.section.groups, self.section.rows):
-            run = [inner for _, inner in itertools.takewhile(lambda pair: index.runs_through(*pair), zip(axes, axes[1:]))]
-            if run and run[-1] in self.counters:
-                skipped |= {axes[0], *run[:-1]}
-                counted[run[-1]] = self.aligned(self.counters[run[-1]], self.sides(run), sides)
+            pairs = itertools.takewhile(lambda pair: index.runs_through(*pair), itertools.pairwise(axes))
+            if (run := [inner for _, inner in pairs]) and run[-1] in self.counters:
+                texts |= dict.fromkeys([axes[0], *run])
+                texts[run[-1]] = self.aligned(self.counters[run[-1]], self.sides(run), sides)
         terms = []
-        for value, coefficient in sorted(index.terms, key=lambda term: -self._rank(term[0])):
-            if value in skipped:
-                continue
+        for value, coefficient in sorted(index.terms, key=lambda term: self._inwardness(term[0])):
             if value is doubled:
                 terms.append(self.aligned(self.coordinates[value, True], (value,), sides))
-                continue
-            text = counted.get(value) or self.at(value, sides)
-            reach = expr.factors(expr.product(coefficient, value.extent if isinstance(value, Axis) else 1))[0]
-            if value.op == "chunk" or (value in self.tiling.blocks and (reach >= 2**30 or not value.is_inner)):  # type: ignore[attr-defined]
-                text += ".to(tl.int64)"
-            factors = [text, *self.parameters.step(coefficient)]
-            terms.append(" * ".join(factors[1:] if text == "1" and len(factors) > 1 else factors))
+            elif text := texts[value] if value in texts else self.at(value, sides):
+                wide = ".to(tl.int64)" if self._may_overflow(value, coefficient) else ""
+                terms.append(" * ".join([text + wide, *self.parameters.step(coefficient)]))
         return terms + ([str(index.offset)] if index.offset else [])
 
-    @staticmethod
-    def _rank(value: Value) -> int:
-        return value.rank if isinstance(value, Axis) and value.is_inner else 100
+    def _inwardness(self, value: Value) -> float:
+        return -value.rank if isinstance(value, Axis) and value.is_inner else -math.inf
+
+    def _may_overflow(self, value: Value, coefficient: Size) -> bool:
+        """Whether a term that is counted in 32 bits needs more."""
+        if isinstance(value, Axis) and value in self.tiling.blocks:
+            return not value.is_inner or expr.factors(expr.product(coefficient, value.extent))[0] >= 2**28
+        return value.op == "chunk"
+
+    def sum_of(self, index: Index, sides: Sides) -> str:
+        return " + ".join(self.terms(index, sides)).replace("+ -", "- ")
 
     def address(self, address: Address, sides: Sides, doubled: Axis | None = None) -> str:
         terms = self.terms(address.offset, sides, doubled)

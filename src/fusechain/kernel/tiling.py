@@ -1,14 +1,15 @@
-"""How much of a section one program holds. A rule on widths and alignment alone, so a row's result never depends on
-how many rows there are.
+"""How much of a section one program holds.
 
-A tile's sides are powers of two, but the compiler drops every pass of the threads that lies wholly in the padding.
+It is a rule on widths and alignment alone, so a row's result never depends on how many rows there are. A tile's sides
+are powers of two, but the compiler drops each pass of the threads that lies wholly in the padding.
+The percentages below are shares of copy speed on an H100.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..graph import expr
@@ -19,23 +20,25 @@ from .sections import Section
 from .target import Target
 from .values import Address, Axis, Value
 
-KNOBS: dict = {}
-
 THREADS = 128
-THREAD_BYTES = 64  # What a thread moves, where rows are narrow or can be divided.
+# Where the rows leave a choice. With half as much, programs can't start fast enough; with twice, small batches wait.
+THREAD_BYTES = 64
 RESIDENT = 32768  # The most elements of one tensor that a program keeps in registers.
 
 
 @dataclass(eq=False)
 class Tiling:
     blocks: dict[Axis, int]  # The tile's side along each axis other than the rows.
-    vectors: dict[Axis, int] = field(default_factory=dict)  # How many neighbours along it a thread holds.
+    vectors: dict[Axis, int]  # How many neighbours along it a thread holds.
     spread: list[Axis] = field(default_factory=list)  # Axes whose blocks go to separate programs.
     looped: list[Axis] = field(default_factory=list)  # Axes whose blocks one program takes in turn.
     rows: int = 1
     threads: int = THREADS
-    late_tables: bool = False  # Weights are loaded when needed, since registers are short.
+    registers: int | None = None  # For each thread, if not the compiler's choice.
     stages: int = 1  # How many steps of a loop over rows are in flight.
+    late_tables: bool = False  # Weights are loaded only when needed.
+    fence: bool = False  # All loads are issued before anything waits for one.
+    bypass_l1: bool = False  # Rows leave the L1 cache to the weights.
 
     @property
     def programs_per_row(self) -> int:
@@ -54,98 +57,140 @@ class Tiling:
         return -(-axis.extent // self.blocks[axis])
 
 
-def power_of_two(count: int) -> int:
-    """The least one that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()
-
-
 def outermost_first(axes: Iterable[Axis]) -> list[Axis]:
     return sorted(axes, key=lambda axis: (-axis.rank, axis.serial))
 
 
-def tile(section: Section, layouts: Mapping[Node, Layout], target: Target, threads: int | None = None) -> Tiling:
-    """The section's own tiling, or its tiling for a launch whose other sections need `threads`."""
-    outer = {*section.groups, *section.rows}
-    reductions = [value for value in section.values if value.reduced]
-    shapes = [write.axes for write in section.writes] + [value.axes | set(value.reduced) for value in reductions]
-    axes = outermost_first(frozenset().union(*shapes) - outer)
-    tiling = Tiling({axis: power_of_two(axis.extent) if isinstance(axis.extent, int) else 1 for axis in axes})
-    streamed = [address for address in section.addresses if outer <= address.axes] or section.addresses
-    tiling.vectors = {axis: _vector(axis, streamed, layouts) for axis in axes}
-    vector = max([count for axis, count in tiling.vectors.items() if not axis.rank], default=1)
-    loads = [value for value in section.values if value.op == "load"]
-    streams = [*(section.streamed_loads or loads), *(write.address for write in section.writes if not write.summed)]
-    team = max(threads or KNOBS.get("threads", THREADS), THREADS)
-    budget = team * KNOBS.get("bytes", THREAD_BYTES)
+def tile(sections: Sequence[Section], layouts: Mapping[Node, Layout], target: Target) -> dict[Section, Tiling]:
+    """The tilings for one launch, whose sections all get the most threads that any wants."""
+    threads = max(target.warp_size, *(_Tiler(section, layouts, THREADS).wanted_threads() for section in sections))
+    tilers = [_Tiler(section, layouts, threads) for section in sections]
+    for tiler in tilers:
+        tiler.place_loads(target, is_alone=len(sections) == 1)
+    return {tiler.section: tiler.tiling for tiler in tilers}
 
-    def moved(values: Iterable[Value] = streams) -> int:
-        return max(sum(tiling.size(value.axes) * _cost(value) for value in values), 1)
 
-    def widest(axis: Axis) -> int:
-        return max(tiling.filled(shape) for shape in shapes if axis in shape)
+class _Tiler:
+    def __init__(self, section: Section, layouts: Mapping[Node, Layout], threads: int) -> None:
+        self.section, outer = section, {*section.groups, *section.rows}
+        self.reductions = [value for value in section.values if value.reduced]
+        self.shapes = [write.axes for write in section.writes] + [v.axes | set(v.reduced) for v in self.reductions]
+        self.axes = outermost_first(frozenset().union(*self.shapes) - outer)
+        self.per_row = [address for address in section.addresses if outer <= address.axes] or section.addresses
+        stores = [write.address for write in section.writes if not write.summed]
+        self.streams = [*(section.streamed_loads or section.loads), *stores]
+        blocks = {axis: _power_of_two(axis.extent) if isinstance(axis.extent, int) else 1 for axis in self.axes}
+        self.tiling = Tiling(blocks, {axis: _vector(axis, self.per_row, layouts) for axis in self.axes}, threads=threads)
+        self.vector = max([count for axis, count in self.tiling.vectors.items() if not axis.rank], default=1)
+        # A program's least elements, so that each thread has a whole vector, and the bytes that it should move.
+        self.least, self.budget = max(threads, THREADS) * self.vector, max(threads, THREADS) * THREAD_BYTES
+        if any(map(_is_scattered, stores)):  # Computing such addresses takes more loads to hide, if there are any.
+            self.budget = self.budget * 2 if section.loads else self.budget // WIDEST_ACCESS
+        if shares := [axis for axis in self.axes if not axis.is_inner]:
+            # This adds up the programs' shares of a sum across rows. A sum for each sample has only a few.
+            self.tiling.looped, blocks[shares[0]], self.budget = shares, 16 if outer else 256, 2 * self.budget
+        self.spread()
+        self.loop()
+        self.group_rows()
 
-    # Dynamic axes add up the programs' shares of a sum across rows. A sum for each sample has only a few.
-    tiling.looped = [axis for axis in axes if not axis.is_inner]
-    if tiling.looped:
-        tiling.blocks[tiling.looped[0]], budget = 16 if outer else 256, 2 * budget
+    def moved(self, values: Iterable[Value]) -> int:
+        return max(sum(self.tiling.size(value.axes) * value.dtype.itemsize for value in values), 1)
 
-    # An axis that nothing reduces is divided among programs, as long as each thread keeps a whole vector.
-    for axis in axes:
-        is_free = all(axis in item.axes for item in reductions) and all(axis in w.axes - w.summed for w in section.writes)
-        if is_free and hazards.is_safe(section, [*tiling.spread, axis]):
+    @property
+    def largest(self) -> int:
+        return max(map(self.tiling.size, self.shapes))
+
+    @property
+    def width(self) -> int:
+        """The most elements of a row that a program has in one tensor or value."""
+        widths = Counter[Node]()
+        for address in self.per_row:
+            widths[address.buffer] += self.tiling.filled(address.axes)
+        return max(1, *widths.values(), *(() if self.section.sums_rows else map(self.tiling.filled, self.shapes)))
+
+    def spread(self) -> None:
+        """An axis that nothing reduces is divided among programs."""
+        tiling, writes = self.tiling, self.section.writes
+        for axis in self.axes:
+            is_free = all(axis in v.axes for v in self.reductions) and all(axis in w.axes - w.summed for w in writes)
             whole = tiling.blocks[axis]
-            while tiling.blocks[axis] > 1 and moved() > budget and max(map(tiling.size, shapes)) > team * vector:
-                tiling.blocks[axis] //= 2
-            tiling.spread += [axis] * (tiling.blocks[axis] < whole)
+            # 28 heads in one program reach 99%, and as 16 and 12, 96%.
+            is_uneven = whole != axis.extent and axis.rank > 0 and self.moved(self.streams) <= 2 * self.budget
+            if is_free and not is_uneven and hazards.is_safe(self.section, [*tiling.spread, axis]):
+                while tiling.blocks[axis] > 1 and self.moved(self.streams) > self.budget and self.largest > self.least:
+                    tiling.blocks[axis] //= 2
+                tiling.spread += [axis] * (tiling.blocks[axis] < whole)
 
-    # A row too wide for registers is looped over. A sum across rows needs registers for its totals too.
-    resident, step = (RESIDENT // 2, RESIDENT // 8) if section.sums_rows else (RESIDENT, RESIDENT * min(vector, 4) // 4)
-    for axis in axes:
-        if axis.is_inner and axis not in tiling.spread and widest(axis) > resident and tiling.blocks[axis] > 1:
-            tiling.looped.append(axis)
-            while tiling.blocks[axis] > 1 and widest(axis) > KNOBS.get("loop", step):
-                tiling.blocks[axis] //= 2
+    def loop(self) -> None:
+        """A row too wide for registers is looped over. A sum across rows needs registers for its totals too."""
+        tiling = self.tiling
+        limit, step = RESIDENT, RESIDENT * min(self.vector, 4) // 4
+        if self.section.sums_rows:
+            limit, step = RESIDENT // 2, RESIDENT // 8
 
-    # Narrow rows share a program. A sum across rows has few programs, so each takes more to hide its waits.
-    widths = Counter[Node]()
-    for address in streamed:
-        widths[address.buffer] += tiling.filled(address.axes)
-    width = max(*widths.values(), *(tiling.filled(shape) for shape in shapes if not section.sums_rows), 1)
-    is_wide_sum = section.sums_rows and width >= 1024
-    if section.rows and not tiling.looped:
-        fitting = power_of_two((KNOBS.get("sums", 48) * 1024 if is_wide_sum else budget) // moved() + 1) // 2
-        tiling.rows = KNOBS.get("rows") or max(fitting, team * vector // max(map(tiling.size, shapes)), 1)
+        def widest(axis: Axis) -> int:
+            return max(tiling.filled(shape) for shape in self.shapes if axis in shape)
 
-    # From 16 to 31 elements a thread. It pays to have more where rows are unaligned, or wait more than they load.
-    waits_more = len(reductions) > len(section.streamed_loads) == 1 and len(section.writes) == 1
-    per_thread = 36 if vector <= 2 or (waits_more and width <= 4096) else 32
-    least, most = (THREADS // 2 if reductions and width > 512 else THREADS), 1024 if tiling.looped else 512
-    if is_wide_sum:
-        least, most = 256, 512
-    own = min(max(power_of_two(width // per_thread + 1), least), most)
-    tiling.threads = threads or KNOBS.get("threads") or own
+        for axis in self.axes:
+            if axis.is_inner and axis not in tiling.spread and tiling.blocks[axis] > 1 and widest(axis) > limit:
+                tiling.looped.append(axis)
+                while tiling.blocks[axis] > 1 and widest(axis) > step:
+                    tiling.blocks[axis] //= 2
 
-    # A lone 16-bit value takes a whole register. Past this many, a processor could hold only one program.
-    registers = sum(tiling.filled(load.axes) * max(load.dtype.itemsize, 4 // vector) // 4 for load in loads)
-    tiling.late_tables = KNOBS.get("late", registers > 24000)
-    if section.sums_rows and not tiling.looped:
-        step = moved(section.streamed_loads) * tiling.rows
-        tiling.stages = KNOBS.get("stages", min(target.shared_bytes * 3 // 4 // step + 1, 4 if step <= 24 * 1024 else 3))
-    return tiling
+    @property
+    def is_wide_sum(self) -> bool:
+        """Its totals leave room for only a program or two on each processor."""
+        return self.section.sums_rows and self.width >= 1024
+
+    def group_rows(self) -> None:
+        """Narrow rows share a program. So do those of a wide sum, to hide its waits: 93% against 87% for LayerNorm."""
+        if self.section.rows and not self.tiling.looped:
+            fitting = (48 * 1024 if self.is_wide_sum else self.budget) // self.moved(self.streams)
+            self.tiling.rows = max(_power_of_two(fitting + 1) // 2, self.least // self.largest, 1)
+
+    def wanted_threads(self) -> int:
+        """From 16 to 31 elements each. A few more pay where rows are unaligned, or are reduced more than loaded."""
+        section, width = self.section, self.width
+        waits_more = len(self.reductions) > len(section.streamed_loads) == len(section.writes) == 1 and width <= 4096
+        wanted = _power_of_two(width // (36 if self.vector <= 2 or waits_more else 32) + 1)
+        if self.is_wide_sum:
+            return min(max(wanted, 256), 512)
+        # A looped program fills its processor, so that few enough rows are in flight to stay in the L2 cache.
+        least = THREADS // 2 if self.reductions and width > 512 else THREADS
+        return min(max(wanted, least), 1024 if self.tiling.looped else 512)
+
+    def place_loads(self, target: Target, *, is_alone: bool) -> None:
+        tiling, loads, streamed = self.tiling, self.section.loads, self.section.streamed_loads
+        # A lone 16-bit value takes a whole register. Past the limit, a processor could hold only one program.
+        registers = sum(tiling.filled(load.axes) * max(load.dtype.itemsize, 4 // self.vector) // 4 for load in loads)
+        tiling.late_tables = registers > 24000
+        if tiling.looped:
+            return
+        if self.section.sums_rows:
+            fitting = target.shared_bytes * 3 // 4 // (self.moved(streamed) * tiling.rows) + 1
+            step = sum(tiling.filled(v.axes) * v.dtype.itemsize for v in streamed if not v.operands[1:]) * tiling.rows
+            tiling.stages = min(fitting, 4 if step <= 24 * 1024 else 3)
+        elif self.reductions and is_alone and target.is_hopper_or_later and len(loads) > 1:
+            # The fence saves a small batch 0.2 µs, but with more registers than this it costs a large one 3%.
+            tiling.fence, tiling.bypass_l1 = registers <= 11000, self.vector >= 8
+            if tiling.late_tables and self.vector <= 2:  # Told how many it has, ptxas overlaps the weights' loads.
+                held = sum(tiling.filled(load.axes) for load in streamed) // tiling.threads
+                tiling.registers = min((held + 47) // 8 * 8, 65536 // tiling.threads, 255)
 
 
-def _cost(value: Value) -> int:
-    """The bytes of one element. One that is scattered on its own is as much work as a whole vector."""
-    is_scattered = isinstance(value, Address) and any(
-        not isinstance(term, Axis) and term.axes == value.axes for term in value.operands
-    )
-    return WIDEST_ACCESS if is_scattered else value.dtype.itemsize
+def _power_of_two(count: int) -> int:
+    """The least one that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
 
 
-def _vector(axis: Axis, streamed: list[Address], layouts: Mapping[Node, Layout]) -> int:
+def _is_scattered(address: Address) -> bool:
+    return any(not isinstance(term, Axis) and term.axes == address.axes for term in address.operands)
+
+
+def _vector(axis: Axis, addresses: list[Address], layouts: Mapping[Node, Layout]) -> int:
     """One count for all tensors, or values would have to change threads between a load and a store."""
-    along = [address for address in streamed if address.offset.coefficient(axis) in (1, 2)]
-    counts = [WIDEST_ACCESS if along else 1]
+    along = [address for address in addresses if address.offset.coefficient(axis) in (1, 2)]
+    counts = []
     for address in along:
         if any(address.axes < other.axes for other in along):  # A table that several heads share.
             continue
@@ -155,4 +200,4 @@ def _vector(axis: Axis, streamed: list[Address], layouts: Mapping[Node, Layout])
         aligned = layouts[address.buffer].alignment // address.dtype.itemsize
         start = address.offset.offset // step * step
         counts.append(max(math.gcd(aligned, start, expr.factors(axis.extent)[0] * step, *others) // step, 1))
-    return min(*counts, KNOBS.get("vector", 16))
+    return min(counts, default=1)

@@ -31,6 +31,9 @@ class Value:
         self.serial = next(_serials)
         self.reduced: tuple[Axis, ...] = tuple(attr for attr in attrs if isinstance(attr, Axis))
         self.axes: frozenset[Axis] = axes_of(operands).difference(self.reduced)
+        # How many reductions, one after another, and whether any load must come before it.
+        self.reductions: int = max((operand.reductions for operand in operands), default=0) + bool(self.reduced)
+        self.needs_load: bool = any(operand.op == "load" or operand.needs_load for operand in operands)
 
 
 class Axis(Value):
@@ -106,6 +109,11 @@ class Address(Value):
         return self.buffer is other.buffer and all(a[0] <= b[1] and b[0] <= a[1] for a, b in spans)
 
 
+def choices(address: Value) -> list[Address]:
+    """The addresses among which a load selects."""
+    return [address] if isinstance(address, Address) else [*choices(address.operands[1]), *choices(address.operands[2])]
+
+
 @dataclass(frozen=True, eq=False)
 class Write:
     """Store `value` for every point of `domain` where `conditions` hold, after adding it up over `summed`."""
@@ -131,3 +139,8 @@ class Write:
     @functools.cached_property
     def addresses(self) -> list[Address]:
         return [value for value in topological(self.operands) if isinstance(value, Address)]
+
+    def cleared(self) -> Write:
+        """The write that zeroes what this one adds to."""
+        zero = Value("number", (), self.value.dtype, (0.0,))
+        return Write(self.address, zero, (), tuple(a for a in self.domain if a not in self.summed), frozenset())

@@ -17,9 +17,8 @@ from ..graph.chain import Chain, Node
 from ..graph.code import Code, execute
 from ..graph.expr import Expr, Size, source
 from ..kernel import driver, layout
-from ..kernel.build import NARROW_COUNT, Program, build
-from ..kernel.dispatch import RESIDENT_PROGRAMS
 from ..kernel.layout import WIDEST_ACCESS, Layout
+from ..kernel.program import NARROW_COUNT, RESIDENT_PROGRAMS, Program
 from ..kernel.target import Target
 from ..tracing.arguments import Operand
 from . import overlap, torch_internals
@@ -46,9 +45,9 @@ class Plans:
 def program_for(
     chain: Chain, tensors: Sequence[torch.Tensor], values: Mapping[Expr, Any], target: Target, names: dict[Expr, str]
 ) -> Program:
-    operands = enumerate(zip(chain.inputs, tensors))
-    layouts = [layout.of_tensor(node, tensor, slot) for slot, (node, tensor) in operands]
-    return build(chain, layouts, values, target, names)
+    from ..kernel.build import build  # A third of the package's import time, which the PyTorch path never needs.
+
+    return build(chain, tensors, values, target, names)
 
 
 class PlanWriter:

@@ -12,7 +12,7 @@ import torch
 from ..graph import expr
 from ..graph.chain import Node, UnsupportedError
 from ..kernel import driver, layout
-from ..kernel.build import Program
+from ..kernel.program import Program
 from ..kernel.target import Target
 from ..tracing.trace import Trace, trace
 from .fuse import Fused

@@ -21,6 +21,39 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _join(a: tl.tensor, b: tl.tensor, op: tl.constexpr) -> tl.tensor:
+    return a + b if op == "sum" else maximum(a, b) if op == "amax" else minimum(a, b)
+
+
+@triton.jit
+def _along(x: tl.tensor, axis: tl.constexpr, op: tl.constexpr) -> tl.tensor:
+    return tl.sum(x, axis) if op == "sum" else tl.reduce(x, axis, maximum) if op == "amax" else tl.reduce(x, axis, minimum)
+
+
+@triton.jit
+def reduce_tile(x: tl.tensor, op: tl.constexpr, warps: tl.constexpr, per_warp: tl.constexpr) -> tl.tensor:
+    """Reduce a tile that is dealt to `warps` warps in runs of `per_warp`.
+
+    A split needs both values in one thread, so each thread fetches all the warps' results after one barrier.
+    `tl.reduce` would take two barriers, and shuffles between them.
+    """
+    runs = tl.reshape(x, [x.numel // (warps * per_warp), warps, per_warp])
+    parts = _along(_along(runs, 0, op), 1, op)
+    for level in tl.static_range(1, 5):
+        if warps >> level > 1:
+            even, odd = tl.split(tl.reshape(parts, [warps >> level, 2]))
+            parts = _join(even, odd, op)
+    last, other = tl.split(parts)
+    return _join(last, other, op)
+
+
+@triton.jit
+def issue_loads() -> None:
+    """Keep the loads above this line there. To save registers, ptxas would start some only when others have arrived."""
+    tl.inline_asm_elementwise("{.reg .pred p; mov.u32 $0, %ctaid.y; setp.ne.u32 p, $0, 0; @p trap;}", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Correctly rounded, which Triton's ``/`` is only in fp64."""
     if (a * b).dtype == tl.float64:
@@ -87,7 +120,7 @@ def divide_by_shared(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_pairs(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """``x.to(dtype)``. Left alone, the compiler rounds a value that is both stored and reused in a slow unit."""
+    """``x.to(dtype)``. Left alone, the compiler rounds a value that is widened again in a slow unit."""
     if dtype == tl.bfloat16:
         return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2)
     else:

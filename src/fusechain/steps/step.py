@@ -20,8 +20,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Step:
     """One kind of node.
 
-    `triton` is its expression, with ``{0}``, ``{1}`` for the operands and ``{dtype}`` for the result's type; it may
-    call the functions in `device`. Steps that only move data have none: they become index arithmetic.
+    `triton` is its expression, with ``{0}``, ``{1}`` for the operands and ``{dtype}`` for the result's type. It may
+    call the functions in `device`, and pass them ``{native}``. Steps that only move data have none: they become index arithmetic.
     `gradient` takes the result's gradient, the result and the operands, and returns the operands' gradients.
     """
 
@@ -31,6 +31,10 @@ class Step:
 
     def __post_init__(self) -> None:
         STEPS[self.name] = self
+
+    def text(self, *operands: str, **options: Any) -> str:
+        assert self.triton, f"{self.name} has no Triton of its own"
+        return self.triton.format(*operands, **options)
 
     def __call__(self, *operands: Operand, dtype: torch.dtype | None = None) -> Node:
         """Apply a pointwise step. Numbers take the last tensor's dtype, and so by default does the result."""

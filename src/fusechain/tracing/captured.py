@@ -58,8 +58,9 @@ def conditions(code: Code, value: Any, source: str, name: str, seen: set[Any] | 
     if is_choice(value) or isinstance(plain_function(value), (*_CALLABLES, functools.partial)):
         yield f"{source} is {code.constant(value)}"
         yield from of_function(code, plain_function(value), seen)
-    elif type(value) in (int, str):
-        yield f"type({source}) is {type(value).__name__} and {source} == {code.constant(value)}"
+    elif type(value) in (int, str) or (dataclasses.is_dataclass(value) and is_constant(value)):
+        kind, same = code.constant(type(value)), code.constant(value)
+        yield f"{source} is {same} or (type({source}) is {kind} and {source} == {same})"
     elif is_constant(value):
         try:
             hash(value)

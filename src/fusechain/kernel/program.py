@@ -1,0 +1,49 @@
+"""What building a chain gives: kernels, and what a call needs to launch them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..graph.chain import Node
+from ..graph.expr import Expr, Size
+from .layout import Layout
+
+# Row counts below this are counted in 32 bits, with room for a last tile that overshoots.
+NARROW_COUNT = 2**30
+
+# How many programs of the first kernel the GPU runs at once. It is known only when that is compiled.
+RESIDENT_PROGRAMS = Expr("resident", ())
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str
+    divisor: int  # Of a pointer in bytes, or of an int.
+    argument: Node | Expr
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: str
+    parameters: tuple[Parameter, ...]
+    threads: int
+    registers: int | None
+    programs: Size
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for kernels that compile to the same code."""
+        return self.source, self.threads, self.registers, *((p.type, p.divisor) for p in self.parameters)
+
+
+@dataclass(frozen=True)
+class Program:
+    kernels: tuple[Kernel, ...]
+    layouts: Mapping[Node, Layout]
+    scratch: tuple[Node, ...]  # Buffers that only the kernels see.
+    chunks: Mapping[Expr, Size]  # The sizes that those need.
+    narrow: tuple[Size, ...]  # What must stay below NARROW_COUNT.
+    traffic: Size  # Bytes read and written.
