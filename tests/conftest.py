@@ -1,7 +1,7 @@
 import pytest
+import support
 import torch
 
-import support
 from fusechain.kernel import driver
 from fusechain.runtime.plan import Plans
 

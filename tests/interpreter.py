@@ -127,14 +127,18 @@ class Interpreter:
     def load(self, kernel, target, device):
         key = kernel.key
         if key not in self.loaded:
-            self.loaded[key] = driver.Loaded(functools.partial(self._run, kernel, driver.jitted(kernel)), (None,), RESIDENT, None)
+            self.loaded[key] = driver.Loaded(
+                functools.partial(self._run, kernel, driver.jitted(kernel)), (None,), RESIDENT, None
+            )
         return self.loaded[key]
 
     def _run(self, kernel, function, programs, y, z, stream, unused, *values):
         tensors = [item for item in _plan_frame().f_locals.values() if isinstance(item, torch.Tensor)]
         self._allowed = [(t.data_ptr(), t.data_ptr() + _span(t)) for t in tensors if t.numel()]
         with _language(function), np.errstate(all="ignore"):
-            arguments = [_argument(parameter, value) for parameter, value in zip(kernel.parameters, values, strict=True)]
+            arguments = [
+                _argument(parameter, value) for parameter, value in zip(kernel.parameters, values, strict=True)
+            ]
             interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
             # Backwards, since a GPU promises no order.
             for program in reversed(range(programs)):
@@ -163,7 +167,7 @@ def _language(function):
         tl.range = _range
         for name in _LIBDEVICE:
             patch.setattr(libdevice, name, _elementwise(getattr(torch, name)))
-        patch.setattr(libdevice, "rint", _elementwise(torch.round))
+        patch.setattr(libdevice, "nearbyint", _elementwise(torch.round))
         patch.setattr(tl, "inline_asm_elementwise", _assembly)
         for name in ("gdc_wait", "gdc_launch_dependents"):
             patch.setattr(tl.extra.cuda, name, lambda: None)

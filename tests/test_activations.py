@@ -1,9 +1,22 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import (
+    BF16,
+    E4M3,
+    E5M2,
+    FLOATS,
+    FP16,
+    assert_agrees,
+    check,
+    check_formula,
+    compiled,
+    randn,
+    refused,
+    tensor,
+)
 
 import fusechain as fc
-from support import BF16, E4M3, E5M2, FLOATS, FP16, assert_agrees, check, check_formula, compiled, randn, refused, tensor
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -24,7 +37,9 @@ def test_swiglu_in_each_layout(dtype, width, options):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("quant", "top"), [(E4M3, 448), (E5M2, 57344), (FP16, 65504), (BF16, torch.finfo(BF16).max), (torch.int8, 127)])
+@pytest.mark.parametrize(
+    ("quant", "top"), [(E4M3, 448), (E5M2, 57344), (FP16, 65504), (BF16, torch.finfo(BF16).max), (torch.int8, 127)]
+)
 def test_static_quantisation_saturates(dtype, quant, top):
     x = randn(4, 512, dtype=dtype)
     x[0, :2], x[0, 256:258] = 100, tensor([100, -100])

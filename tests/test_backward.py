@@ -3,15 +3,26 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import (
+    BF16,
+    DEVICE,
+    E4M3,
+    FP32,
+    LAUNCHES,
+    assert_accurate,
+    assert_agrees,
+    assert_same,
+    eager,
+    needs_gpu,
+    randn,
+    tensor,
+    tensors,
+)
+from test_spellings import CLOSE, EXACT, WITH_NUMBERS, llama_block
 from torch.utils.checkpoint import checkpoint
 
 import fusechain as fc
 from fusechain.ops import checks
-from support import (
-    BF16, DEVICE, E4M3, FP32, LAUNCHES, assert_accurate, assert_agrees, assert_same, eager, needs_gpu, randn, tensor,
-    tensors,
-)
-from test_spellings import CLOSE, EXACT, WITH_NUMBERS, llama_block
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -143,7 +154,9 @@ def test_backward_is_repeatable_and_overwrites_nothing():
 
 def test_only_what_is_needed_is_saved_and_computed(kernels):
     x, r, w, saved = randn(5, 64).requires_grad_(), randn(5, 64), randn(64), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda item: saved.append(item.data_ptr()) or item, lambda item: item):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda item: saved.append(item.data_ptr()) or item, lambda item: item
+    ):
         y, h = fc.add_rms_norm(x, r, w)
     assert sorted(saved) == sorted([w.data_ptr(), h.data_ptr()])
     y.mul_(2).sum().backward()
@@ -182,7 +195,18 @@ def test_autocast_gives_eagers_dtypes():
     @fc.fuse
     def function(x, w):
         norms = F.layer_norm(x, (64,), w), F.rms_norm(x, (64,), w), F.normalize(x, dim=-1), fc.rms_norm(x, w)
-        return *norms, x.pow(2), x.square(), x.sum(-1), x.mean(-1), x.exp(), x.abs().rsqrt(), 1 / x, F.silu(x), x.softmax(-1)
+        return (
+            *norms,
+            x.pow(2),
+            x.square(),
+            x.sum(-1),
+            x.mean(-1),
+            x.exp(),
+            x.abs().rsqrt(),
+            1 / x,
+            F.silu(x),
+            x.softmax(-1),
+        )
 
     x, w = randn(5, 64), randn(64)
     for enabled in (False, True, False):
@@ -190,7 +214,16 @@ def test_autocast_gives_eagers_dtypes():
             assert_agrees(function(x, w), eager(function, x, w))
 
 
-@pytest.mark.parametrize("options", [{"quant": torch.int8}, {"quant": torch.int8, "quant_scale": 0.5}, {"quant": E4M3}, {"quant": fc.MXFP8}, {"quant": fc.NVFP4}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quant": torch.int8},
+        {"quant": torch.int8, "quant_scale": 0.5},
+        {"quant": E4M3},
+        {"quant": fc.MXFP8},
+        {"quant": fc.NVFP4},
+    ],
+)
 @pytest.mark.parametrize("run", [lambda f, *args, **kwargs: f(*args, **kwargs), eager])
 def test_a_quantised_result_refuses_its_gradient(options, run):
     x, r = randn(3, 64).requires_grad_(), randn(3, 64)

@@ -11,10 +11,10 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from support import BF16, E4M3, FP32, assert_same, check, compiled, eager, randn, refused
 
 import fusechain as fc
 from fusechain.runtime import overlap
-from support import BF16, E4M3, FP32, assert_same, check, compiled, eager, randn, refused
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -146,7 +146,9 @@ class Pair:
 
 
 def test_nested_arguments_and_results():
-    function = fc.fuse(lambda pair, extra: {"pair": Pair(pair.a * pair.gain, pair.gain + 1), "rest": [extra["b"], None]})
+    function = fc.fuse(
+        lambda pair, extra: {"pair": Pair(pair.a * pair.gain, pair.gain + 1), "rest": [extra["b"], None]}
+    )
     for gain in (2.0, 4.0):
         result = check(function, Pair(randn(2, 8), gain), {"b": (b := randn(3))})
         assert result["pair"].gain == gain + 1 and result["rest"][0] is b
@@ -279,5 +281,7 @@ def test_threads_trace_at_once():
     threads = [threading.Thread(target=work, args=(width,)) for width in (8, 24, 40, 56)]
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
-    assert all(set(found) == {fc.explain(fc.layer_norm, torch.empty(2, width)).source} for width, found in sources.items())
+    assert all(
+        set(found) == {fc.explain(fc.layer_norm, torch.empty(2, width)).source} for width, found in sources.items()
+    )
     assert len(sources) == 4

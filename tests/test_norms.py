@@ -3,12 +3,26 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from support import (
+    BF16,
+    E4M3,
+    FLOATS,
+    FP16,
+    FP32,
+    assert_agrees,
+    assert_same,
+    check,
+    check_formula,
+    compiled,
+    eager,
+    randn,
+    refused,
+    rms,
+    standard,
+    tensor,
+)
 
 import fusechain as fc
-from support import (
-    BF16, E4M3, FLOATS, FP16, FP32, assert_agrees, assert_same, check, check_formula, compiled, eager, randn, refused,
-    rms, standard, tensor,
-)
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -29,10 +43,14 @@ def test_any_width(width):
     check(fc.add_rms_norm, x, r, w, out=(x, r))
 
 
-@pytest.mark.parametrize(("x_dtype", "w_dtype", "out_dtype"), [(BF16, FP32, None), (FP32, FP16, BF16), (FP16, BF16, FP32)])
+@pytest.mark.parametrize(
+    ("x_dtype", "w_dtype", "out_dtype"), [(BF16, FP32, None), (FP32, FP16, BF16), (FP16, BF16, FP32)]
+)
 def test_mixed_dtypes(x_dtype, w_dtype, out_dtype):
     x, w = randn(5, 96, dtype=x_dtype), randn(96, dtype=w_dtype)
-    assert check_formula(fc.rms_norm, lambda x, w: rms(x) * w, x, w, out_dtype=out_dtype).dtype == (out_dtype or x_dtype)
+    assert check_formula(fc.rms_norm, lambda x, w: rms(x) * w, x, w, out_dtype=out_dtype).dtype == (
+        out_dtype or x_dtype
+    )
     assert check(fc.l2_norm, x, out_dtype=out_dtype).dtype == (out_dtype or x_dtype)
 
 
@@ -92,7 +110,9 @@ def test_every_combination_of_the_residual_family(op, norm, quant, post_norm):
     quant = {key: tensor([value]) if key == "quant_scale" else value for key, value in quant.items()}
     x, r1, r2, w, b, ib = *(randn(5, 72) for _ in range(3)), *(randn(72) for _ in range(3))
     for residual, (weight, bias), input_bias in zip(
-        [r1, (r1, r2), (r1, r2), (r1,), None], itertools.cycle([(w, b), (None, None), (w, None), (None, b)]), [ib, None] * 3
+        [r1, (r1, r2), (r1, r2), (r1,), None],
+        itertools.cycle([(w, b), (None, None), (w, None), (None, b)]),
+        [ib, None] * 3,
     ):
         options = {"input_bias": input_bias, "alpha": 0.75, "post_norm": post_norm, **quant}
         first, second = check(op, x, residual, weight, bias, **options)
@@ -103,7 +123,9 @@ def test_every_combination_of_the_residual_family(op, norm, quant, post_norm):
         if not quant:
             assert_agrees(first, y.to(BF16))
         elif quant["quant"] == torch.int8:
-            assert ((first.dequantize() - y.clamp(-127 * first.scale, 127 * first.scale)).abs() <= 0.501 * first.scale).all()
+            assert (
+                (first.dequantize() - y.clamp(-127 * first.scale, 127 * first.scale)).abs() <= 0.501 * first.scale
+            ).all()
         else:
             assert_agrees(first.values, (y / 0.01).clamp(-448, 448).float().to(E4M3))
 

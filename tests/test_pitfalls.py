@@ -5,11 +5,23 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from support import (
+    BF16,
+    DEVICE,
+    E4M3,
+    E5M2,
+    FP16,
+    FP32,
+    assert_agrees,
+    assert_same,
+    check,
+    eager,
+    needs_gpu,
+    randn,
+    tensor,
+)
 
 import fusechain as fc
-from support import (
-    BF16, DEVICE, E4M3, E5M2, FP16, FP32, assert_agrees, assert_same, check, eager, needs_gpu, randn, tensor,
-)
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -43,7 +55,10 @@ def test_the_dtype_of_one_plus_weight():
 
 
 def test_the_norm_sees_the_rounded_sum():
-    assert fc.add_rms_norm(tensor([1, 5], BF16), tensor([2**-8, 0], BF16), eps=0.0)[0].tolist() == [0.27734375, 1.390625]
+    assert fc.add_rms_norm(tensor([1, 5], BF16), tensor([2**-8, 0], BF16), eps=0.0)[0].tolist() == [
+        0.27734375,
+        1.390625,
+    ]
 
 
 def test_where_l2s_eps_sits():
@@ -145,7 +160,11 @@ def test_a_rows_result_does_not_depend_on_its_batch(width):
 def test_weights_are_read_on_every_call():
     x, layer = randn(3, 64), torch.nn.RMSNorm(64, device=DEVICE, dtype=BF16)
     with torch.no_grad():
-        for change in (lambda: None, lambda: layer.weight.data.mul_(2), lambda: layer.load_state_dict({"weight": x[0]})):
+        for change in (
+            lambda: None,
+            lambda: layer.weight.data.mul_(2),
+            lambda: layer.load_state_dict({"weight": x[0]}),
+        ):
             change()
             check(fc.rms_norm, x, layer.weight, weight_offset=1.0)
 

@@ -1,10 +1,23 @@
 import pytest
 import torch
+from support import (
+    BF16,
+    DEVICE,
+    E4M3,
+    E5M2,
+    FLOATS,
+    FP32,
+    assert_agrees,
+    assert_same,
+    check,
+    eager,
+    needs_gpu,
+    randn,
+    refused,
+    tensor,
+)
 
 import fusechain as fc
-from support import (
-    BF16, DEVICE, E4M3, E5M2, FLOATS, FP32, assert_agrees, assert_same, check, eager, needs_gpu, randn, refused, tensor,
-)
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -41,17 +54,20 @@ def test_every_bf16_value_divides_exactly(scale, format):
     check(fc.quantize, x, format, tensor(scale), exact=True)
 
 
-@pytest.mark.parametrize("format", [E4M3, E5M2])
-def test_fp8_without_hardware_support(format, monkeypatch):
+@pytest.mark.parametrize("format", [E4M3, E5M2, torch.int8])
+def test_rounding_without_hoppers_instructions(format, monkeypatch):
     monkeypatch.setattr("fusechain.kernel.target.Target.is_hopper_or_later", False)
     x = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(torch.float16).view(-1, 2048)
+    x = x.nan_to_num() if format == torch.int8 else x
     y = check(fc.quantize, x, format, tensor(1.0), exact=True)
     assert_same(y.dequantize(), y.values.float())
 
 
 def test_smoothing():
     x, smooth = randn(6, 50), randn(50, dtype=FP32)
-    assert_same(check(fc.quantize, x, torch.int8, smooth=smooth, exact=True), eager(fc.quantize, x * smooth, torch.int8))
+    assert_same(
+        check(fc.quantize, x, torch.int8, smooth=smooth, exact=True), eager(fc.quantize, x * smooth, torch.int8)
+    )
 
 
 @pytest.mark.parametrize("format", [*BLOCK_FORMATS, fc.BlockFormat(torch.int8, 64)])
@@ -114,7 +130,7 @@ def test_nvfp4_equals_torchao_byte_for_byte(global_scale):
 
 
 def test_fp4_ties_go_to_even():
-    x = tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 6.0] + [-0.0, -0.26, -0.74, -1.26, -2.4, -3.6, -5.1, 0.1]])
+    x = tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 6.0, -0.0, -0.26, -0.74, -1.26, -2.4, -3.6, -5.1, 0.1]])
     y = check(fc.quantize, x, fc.NVFP4, exact=True)
     assert y.dequantize().tolist() == [[0, 1, 1, 2, 2, 4, 4, 6, 0, -0.5, -0.5, -1.5, -2, -4, -6, 0]]
 

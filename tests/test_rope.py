@@ -1,11 +1,24 @@
 import pytest
 import torch
+from support import (
+    BF16,
+    DEVICE,
+    E4M3,
+    FLOATS,
+    FP32,
+    assert_agrees,
+    assert_same,
+    check,
+    check_formula,
+    compiled,
+    eager,
+    randn,
+    refused,
+    rms,
+    tensor,
+)
 
 import fusechain as fc
-from support import (
-    BF16, DEVICE, E4M3, FLOATS, FP32, assert_agrees, assert_same, check, check_formula, compiled, eager, randn, refused,
-    rms, tensor,
-)
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -27,7 +40,9 @@ def tables(length, dim):
 
 def test_tables():
     cos, sin = fc.rope_tables(7, 6, base=100.0)
-    angles = torch.arange(7.0)[:, None] * torch.tensor([100.0 ** (-i / 3) for i in range(3)], dtype=torch.float64).float()
+    angles = (
+        torch.arange(7.0)[:, None] * torch.tensor([100.0 ** (-i / 3) for i in range(3)], dtype=torch.float64).float()
+    )
     assert_same((cos, sin), (angles.cos(), angles.sin()))
     with pytest.raises(ValueError, match="dim is 5"):
         fc.rope_tables(7, 5)
@@ -64,7 +79,9 @@ def test_rope_forms(interleaved, head, rotary, form):
     if form == "positions":
         result = check(fc.rope, q, k, cos, sin, positions=positions, **options)
     elif form == "heads first":
-        result = check(fc.rope, q.transpose(1, 2), k.transpose(1, 2), cos[positions], sin[positions], heads_axis=1, **options)
+        result = check(
+            fc.rope, q.transpose(1, 2), k.transpose(1, 2), cos[positions], sin[positions], heads_axis=1, **options
+        )
         result = [x.transpose(1, 2) for x in result]
     else:
         result = check(fc.rope, q, k, cos[positions], sin[positions], **options)

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from support import BF16, DEVICE, E4M3, E5M2, FLOATS, FP16, FP32, check, eager, needs_gpu, randn, tensor
 
 import fusechain as fc
-from support import BF16, DEVICE, E4M3, E5M2, FLOATS, FP16, FP32, check, eager, needs_gpu, randn, tensor
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -56,10 +56,14 @@ EXACT = {
     "extremes": lambda x, y: (x.clamp(-0.5, 0.25), x.clamp(min=y), torch.maximum(x, y), x.min(y), x.amax(-1), x.relu()),
     "max with indices": lambda x, y: (*x.round().max(dim=-1, keepdim=True), y.min(-1).indices),
     "slices": lambda x, y: (x[..., 3:17] * y[..., -14:], x[..., 1::3] + 1, x[..., -1] * 2, x[:, 1:] * y[:, :-1]),
-    "chunk and cat": lambda x, y: torch.cat([a * b for a, b in zip(x.chunk(3, -1), y.split([8, 8, 8], dim=-1)[::-1])], -1),
+    "chunk and cat": lambda x, y: torch.cat(
+        [a * b for a, b in zip(x.chunk(3, -1), y.split([8, 8, 8], dim=-1)[::-1])], -1
+    ),
     "uneven cat": lambda x, y: torch.cat([x[..., :5], -y, x[..., 7:].float()], dim=-1) * 2,
     "cat of rows": lambda x, y: torch.cat([x * 2, y[:, :2]], dim=1) + 1,
-    "stack and unbind": lambda x, y: torch.stack([a + 1 for a in x.unflatten(-1, (-1, 3)).unbind(-1)[::-1]], -1).flatten(-2),
+    "stack and unbind": lambda x, y: torch.stack(
+        [a + 1 for a in x.unflatten(-1, (-1, 3)).unbind(-1)[::-1]], -1
+    ).flatten(-2),
     "stack in front": lambda x, y: torch.stack([x, y, x * y]),
     "regrouping": lambda x, y: (x.unflatten(-1, (4, 6)).transpose(-1, -2).flatten(-2) * y, x.flatten(1) + 1),
     "permutes": lambda x, y: ((x * y).permute(2, 0, 1), x.transpose(0, 1) + 1, x.mT.contiguous(), x[0].T * 2),
@@ -84,7 +88,15 @@ WITH_NUMBERS = {
 CLOSE = {
     "activations": lambda x, y: (F.silu(x), x.sigmoid(), x.tanh(), F.gelu(x), F.gelu(x, approximate="tanh")),
     "more activations": lambda x, y: (F.softplus(x), F.leaky_relu(x, 0.25), x.erf(), x.softmax(-1)),
-    "transcendentals": lambda x, y: (x.exp(), x.exp2(), x.abs().log(), x.abs().log2(), x.abs().log1p(), x.sin(), x.cos()),
+    "transcendentals": lambda x, y: (
+        x.exp(),
+        x.exp2(),
+        x.abs().log(),
+        x.abs().log2(),
+        x.abs().log1p(),
+        x.sin(),
+        x.cos(),
+    ),
     "general powers": lambda x, y: (x.abs() ** 1.5, 2**x, x.abs() ** y),
     "compounds": lambda x, y: (torch.addcmul(x, x, y), x.addcmul(y, y, value=0.5), x.add(y, alpha=2), x.lerp(y, 0.25)),
     "sums": lambda x, y: (x.sum(-1), x.mean(-1, keepdim=True), x.sum((1, 2)), x.sum(1), (x > 0).sum(-1)),
@@ -93,7 +105,8 @@ CLOSE = {
     "layer norm": lambda x, y: (F.layer_norm(x, x.shape[-1:], y[0, 0], y[0, 1]), F.layer_norm(x, (5, 24), eps=0.5)),
     "rms norm": lambda x, y: F.rms_norm(x, (24,), y[0, 0], 1e-5),
     "complex": lambda x, y: torch.view_as_real(
-        torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) * torch.polar(torch.ones_like(y[..., :12].float()), y[..., 12:].float()).conj()
+        torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+        * torch.polar(torch.ones_like(y[..., :12].float()), y[..., 12:].float()).conj()
     ).flatten(-2),
 }
 
@@ -156,7 +169,17 @@ def test_special_values_pass_through():
 
     @fc.fuse
     def function(x, y):
-        return x + y, x * y, x / y, -x, x.clamp(-1, 1).abs(), torch.maximum(x, y).abs(), x.amax(-1), x.isnan(), x.isinf()
+        return (
+            x + y,
+            x * y,
+            x / y,
+            -x,
+            x.clamp(-1, 1).abs(),
+            torch.maximum(x, y).abs(),
+            x.amax(-1),
+            x.isnan(),
+            x.isinf(),
+        )
 
     check(function, x, x.T, exact=True)
     check(fc.fuse(lambda x: (x.to(E4M3), x.to(E5M2), x.to(FP16), x.to(BF16))), x, exact=True)

@@ -1,5 +1,6 @@
 """Chains of row operations in plain PyTorch, run as one GPU kernel with eager PyTorch's numbers."""
 
+from . import nn
 from .graph.chain import UnsupportedError
 from .ops.activations import bias_gelu, geglu, squared_relu, swiglu
 from .ops.attention import qk_norm_rope, qk_norm_rope_cache, write_cache
@@ -14,3 +15,41 @@ from .runtime.tools import explain, prewarm
 from .runtime.verify import verify
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "FP8_BLOCK",
+    "MXFP8",
+    "NVFP4",
+    "BlockFormat",
+    "Quantized",
+    "UnsupportedError",
+    "ada_layer_norm",
+    "ada_rms_norm",
+    "add_ada_layer_norm",
+    "add_ada_rms_norm",
+    "add_layer_norm",
+    "add_residual",
+    "add_rms_norm",
+    "bias_gelu",
+    "explain",
+    "fuse",
+    "gated_rms_norm",
+    "geglu",
+    "l2_norm",
+    "layer_norm",
+    "nn",
+    "prewarm",
+    "qk_norm_rope",
+    "qk_norm_rope_cache",
+    "quantize",
+    "rms_norm",
+    "rope",
+    "rope_3d",
+    "rope_tables",
+    "sandwich_rms_norm",
+    "squared_relu",
+    "swiglu",
+    "unfused",
+    "verify",
+    "write_cache",
+]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from . import expr
 from .expr import Expr, Size
 
 Shape = tuple[Size, ...]
@@ -53,7 +56,7 @@ class Chain:
     outputs: tuple[Node, ...]  # The buffers that a call allocates.
     stores: tuple[Store, ...]
 
-    @property
+    @functools.cached_property
     def written(self) -> tuple[Node, ...]:
         """The inputs that the chain changes."""
         targets = {base(store.target) for store in self.stores}
@@ -80,6 +83,26 @@ def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
     if 0 not in strides[:-1]:
         axes[:-1] = sorted(axes[:-1], key=lambda axis: -strides[axis])
     return tuple(axes)
+
+
+@functools.lru_cache(maxsize=1024)
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """A reshape as the shortest runs of old and new axes that hold the same elements. Axes of size 1 are left out."""
+    left, right = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
+    groups = []
+    while left or right:
+        cuts = itertools.product(range(1, len(left) + 1), range(1, len(right) + 1))
+        m, n = next(
+            (
+                (m, n)
+                for m, n in cuts
+                if expr.product(*(old[axis] for axis in left[:m])) == expr.product(*(new[axis] for axis in right[:n]))
+            ),
+            (len(left), len(right)),
+        )
+        groups.append((left[:m], right[:n]))
+        left, right = left[m:], right[n:]
+    return groups
 
 
 def base(view: Node) -> Node:

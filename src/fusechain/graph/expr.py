@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,6 +105,14 @@ def total(*sizes: Size) -> Size:
             counts[atoms] += coefficient
     terms = [product(count, *atoms) for atoms, count in counts.items() if count]
     return Expr("sum", tuple(sorted(terms, key=source))) if len(terms) > 1 else terms[0] if terms else 0
+
+
+def boundaries(sizes: Iterable[Size]) -> list[Size]:
+    """Where each of consecutive runs starts, and where the last one ends."""
+    found: list[Size] = [0]
+    for size in sizes:
+        found.append(total(found[-1], size))
+    return found
 
 
 def cancel(a: Size, b: Size) -> tuple[Size, Size]:

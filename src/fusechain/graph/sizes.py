@@ -58,12 +58,12 @@ class Sizes:
     def unify(self, a: Size, b: Size) -> Size:
         """Assume that two sizes, equal in the traced call, always are."""
         a, b = self.resolve((a, b))
-        rests = expr.cancel(a, b)
+        rests: Any = expr.cancel(a, b)
         for one, other in sorted([rests[::-1], rests], key=lambda pair: pair[0] not in self.widths):
-            if isinstance(one, Expr) and one.op == "int" and one not in expr.symbols(other):
-                if self.hint(one) == self.hint(other):  # Cancelling a size of 0 can leave unequal rests.
-                    self.replaced[one] = other
-                    return self.resolve(a)
+            is_free = isinstance(one, Expr) and one.op == "int" and one not in expr.symbols(other)
+            if is_free and self.hint(one) == self.hint(other):  # Cancelling a size of 0 can leave unequal rests.
+                self.replaced[one] = other
+                return self.resolve(a)
         self.holds("eq", a, b)
         return b if isinstance(b, int) else a
 

@@ -46,7 +46,9 @@ def build(
     for name, parts in zip([chain.name, f"{chain.name}_sums"], lowered):
         code = Code(["tl", "triton", "libdevice", "float", *_HELPERS])
         parameters = Parameters(code, layouts, names, torch.int32 if is_narrow else torch.int64)
-        kernels.append(_kernel(code.name(f"{name}_kernel"), tile(parts, layouts, target), code, parameters, target, chunks))
+        kernels.append(
+            _kernel(code.name(f"{name}_kernel"), tile(parts, layouts, target), code, parameters, target, chunks)
+        )
     narrow = tuple(count for count in counts if is_narrow and isinstance(count, Expr))
     traffic = expr.total(*map(_traffic, lowered))
     return Program(tuple(kernels), layouts, tuple(scratch), chunks, narrow, traffic)

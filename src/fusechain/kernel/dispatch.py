@@ -31,7 +31,7 @@ def dispatch(
 
     def branches(program: str, counts: Sequence[Size]) -> Iterator[str]:
         """Enter each branch in turn, and yield the program's number within it."""
-        starts = list(itertools.accumulate(counts, expr.total, initial=0))
+        starts = expr.boundaries(counts)
         for place, (start, stop) in enumerate(itertools.pairwise(starts)):
             header = "else"
             if place < len(counts) - 1:
@@ -51,7 +51,9 @@ def dispatch(
         chunks |= dict.fromkeys(_chunk_symbols(section), _chunks(section, tiling))
     turns = {key: _turn([tilings[section] for section in team]) for key, team in teams.items()}
     counts = [
-        expr.product(expr.ceil_divide(key, turns[key][0]), sum(turns[key][1])) if len(team) > 1 else _programs(team[0], tilings[team[0]])
+        expr.product(expr.ceil_divide(key, turns[key][0]), sum(turns[key][1]))
+        if len(team) > 1
+        else _programs(team[0], tilings[team[0]])
         for key, team in teams.items()
     ]
     first = code.assign("program", "tl.program_id(0)" + ".to(tl.int64)" * (parameters.count_type == torch.int64))
@@ -61,7 +63,9 @@ def dispatch(
             continue
         rows, shares = turns[key]
         turn = code.assign("turn", f"{program} // {sum(shares)}")
-        for place, section, share in zip(branches(code.assign("place", f"{program} % {sum(shares)}"), shares), team, shares):
+        for place, section, share in zip(
+            branches(code.assign("place", f"{program} % {sum(shares)}"), shares), team, shares
+        ):
             own = code.assign("program", f"{turn} * {share} + {place}") if share > 1 else turn
             # The last turn may run past the rows.
             end = parameters.count(_programs(section, tilings[section]), "programs")

@@ -1,12 +1,13 @@
 """Push views down to the loads and stores.
 
-Each stored element is evaluated backwards from its index. Triton can neither slice nor reshape registers freely, so
-where an index would need a division (a reshape) or a comparison (a cat), the axis is split or cut, and lowering starts
-over. Refinements are kept by extent, so that a reduction runs over the same pieces as the stores, and shares their loads.
+Each stored element is evaluated backwards from its index. Triton can't slice or reshape registers freely, so where an
+index would need a division (a reshape) or a comparison (a cat), the axis is split or cut, and lowering starts over.
+Refinements are kept by extent, so that a reduction runs over the same pieces as the stores, and shares their loads.
 """
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 
 from ..graph import expr
-from ..graph.chain import Node, Shape, Store, UnsupportedError, topological
+from ..graph.chain import Node, Shape, Store, UnsupportedError, reshape_groups, topological
 from ..graph.expr import Size
 from ..steps.reductions import COMBINE, neutral
 from ..steps.views import VIEWS
@@ -51,7 +52,7 @@ def lower(stores: Sequence[Store], layouts: Mapping[Node, Layout]) -> list[Write
         if node.op == "slice" and node.attrs[2] == 2 and (size := node.operands[0].shape[node.attrs[0]]) % 2 == 0:
             refinements.setdefault(size, Split(2))
         elif node.op == "reshape":
-            for old, new in _groups(node.operands[0].shape, node.shape):
+            for old, new in reshape_groups(node.operands[0].shape, node.shape):
                 sizes = [node.shape[axis] for axis in new]
                 if len(old) == 1 and all(isinstance(size, int) for size in sizes):
                     for axis in range(1, len(sizes)):
@@ -62,26 +63,6 @@ def lower(stores: Sequence[Store], layouts: Mapping[Node, Layout]) -> list[Write
             return [write for store in stores for write in lowering.writes(store)]
         except _Refine as refine:
             refinements[refine.extent] = refine.how
-
-
-@functools.lru_cache(maxsize=1024)
-def _groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """A reshape as the shortest runs of old and new axes that hold the same elements. Axes of size 1 are left out."""
-    left, right = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
-    groups = []
-    while left or right:
-        cuts = itertools.product(range(1, len(left) + 1), range(1, len(right) + 1))
-        m, n = next(
-            (
-                (m, n)
-                for m, n in cuts
-                if expr.product(*(old[axis] for axis in left[:m])) == expr.product(*(new[axis] for axis in right[:n]))
-            ),
-            (len(left), len(right)),
-        )
-        groups.append((left[:m], right[:n]))
-        left, right = left[m:], right[n:]
-    return groups
 
 
 class _Lowering:
@@ -99,7 +80,8 @@ class _Lowering:
             if is_sum:
                 where = (Index.of(self.make("chunk", (), torch.int32)), *_cleared(point, store.value.attrs))
                 summed = axes_of(term for axis in store.value.attrs for term in point[axis].values)
-                if value.op == "sum":  # Over heads, say. That needs threads to talk, so it waits until after the rows.
+                # A sum over heads, say, needs the threads to talk, so it waits until after the rows.
+                if value.op == "sum" and set(value.reduced).isdisjoint(domain):
                     value, domain, summed = value.operands[0], domain + value.reduced, summed.union(value.reduced)
             address, conditions = self.locate(store.target, where, ())
             yield Write(address, value, conditions, domain, summed)
@@ -180,7 +162,12 @@ class _Lowering:
             if isinstance(value, Axis) and (inner := expr.divide(size, coefficient)) is not None:
                 if expr.divide(value.extent, inner) not in (None, 1):
                     raise _Refine(value, Split(inner))
-                if isinstance(value.extent, int) and isinstance(inner, int) and value.extent > inner and not rest.offset:
+                if (
+                    isinstance(value.extent, int)
+                    and isinstance(inner, int)
+                    and value.extent > inner
+                    and not rest.offset
+                ):
                     raise _Refine(value, Cut(value.extent // inner * inner))
         operands = (self.integer(index), self.number(size))
         quotient, rest = (Index.of(self.make(op, operands, torch.int64)) for op in ("quotient", "remainder"))
@@ -190,7 +177,9 @@ class _Lowering:
         """Where the element of a view lies in its operand."""
         source = view.operands[0]
         if view.op == "expand":
-            return tuple(Index() if size == 1 else index for size, index in zip(source.shape, point[view.ndim - source.ndim :])), conditions
+            return tuple(
+                Index() if size == 1 else index for size, index in zip(source.shape, point[view.ndim - source.ndim :])
+            ), conditions
         if view.op == "permute":
             return tuple(point[view.attrs.index(axis)] for axis in range(view.ndim)), conditions
         if view.op == "slice":
@@ -200,11 +189,14 @@ class _Lowering:
             axis, picker = view.attrs[0], view.operands[1]
             index = Index.of(self.value(picker, point[axis : axis + picker.ndim], conditions))
             valid = (self.compare("ge", index, 0), self.compare("lt", index, source.shape[axis]))
-            return (*point[:axis], index, *point[axis + picker.ndim :]), (*conditions, self.make("and", valid, torch.bool))
+            return (*point[:axis], index, *point[axis + picker.ndim :]), (
+                *conditions,
+                self.make("and", valid, torch.bool),
+            )
         if view.op != "reshape":
             return point, conditions
         result = [Index()] * source.ndim
-        for old, new in _groups(source.shape, view.shape):
+        for old, new in reshape_groups(source.shape, view.shape):
             flat = Index()
             for axis in new:
                 flat = self.scale(flat, view.shape[axis]) + point[axis]
@@ -222,7 +214,9 @@ class _Lowering:
                 whole, size = value.operands
                 quotient, stride = self.make("quotient", value.operands, value.dtype), expr.product(step, size.attrs[0])
                 if offset.coefficient(quotient) == stride:
-                    rest = Index(tuple(term for term in offset.terms if term[0] not in (value, quotient)), offset.offset)
+                    rest = Index(
+                        tuple(term for term in offset.terms if term[0] not in (value, quotient)), offset.offset
+                    )
                     offset = rest + Index(((whole, step),))
         return self.intern((node, point), lambda: Address(node, point, offset)), conditions
 
@@ -251,47 +245,39 @@ class _Lowering:
         return self.make(node.op, tuple(operands), node.dtype)
 
     def cat(self, node: Node, point: Point, conditions: Conditions) -> Value:
-        (axis,) = node.attrs
-        index, highest = point[axis], point[axis].highest()
+        (axis,), index = node.attrs, point[node.attrs[0]]
         parts = [part for part in node.operands if part.shape[axis] != 0]
-        starts = list(itertools.accumulate((part.shape[axis] for part in parts), expr.total, initial=0))
-
-        def within(place: int) -> Point:
-            return (*point[:axis], self.shift(index, starts[place], -1), *point[axis + 1 :])
-
+        starts: list[Any] = expr.boundaries(part.shape[axis] for part in parts)
+        points = [(*point[:axis], self.shift(index, start, -1), *point[axis + 1 :]) for start in starts]
         # Cutting a row to suit small tables would narrow its loads. Select among their addresses instead.
         are_tables = node.shape[axis] != 2 and all(map(_is_table, parts))
-        if highest is not None and all(isinstance(start, int) for start in starts):
-            place = max(place for place in range(len(parts)) if starts[place] <= max(index.offset, 0))  # type: ignore[operator]
-            stop: Any = starts[place + 1]
-            if highest < stop or place == len(parts) - 1:
-                return self.value(parts[place], within(place), conditions)
+        if (highest := index.highest()) is not None and all(isinstance(start, int) for start in starts):
+            place = min(bisect.bisect(starts, max(index.offset, 0)), len(parts)) - 1
+            if highest < starts[place + 1] or place == len(parts) - 1:
+                return self.value(parts[place], points[place], conditions)
             if not are_tables:
-                value, coefficient = max(index.terms, key=lambda term: term[1])  # type: ignore[arg-type, return-value]
-                assert isinstance(value, Axis)
-                below = (stop - index.offset + (coefficient - 1 if len(index.terms) == 1 else 0)) // coefficient  # type: ignore[operator]
-                raise _Refine(value, Cut(min(max(below, 1), value.extent - 1)))  # type: ignore[operator]
-        always = self.number(True, torch.bool)
+                raise _cut_before(index, starts[place + 1])
         before = [self.compare("lt", index, stop) for stop in starts[1:-1]]
-        choices, valid = [], []
+        if are_tables:
+            addresses, valid = zip(*(self.locate(part, inside, conditions) for part, inside in zip(parts, points)))
+            masks = [self.select(before, list(map(self.all_of, valid)))] if any(valid) else []
+            return self.make("load", (self.select(before, addresses), *masks), node.dtype)
+        values = []
         for place, part in enumerate(parts):
-            if are_tables:
-                address, found = self.locate(part, within(place), conditions)
-                choices.append(address)
-                valid.append(functools.reduce(lambda *pair: self.make("and", pair, torch.bool), found, always))
-            else:
-                after = [self.compare("ge", index, starts[place])] if place else []
-                choices.append(self.value(part, within(place), (*conditions, *after, *before[place : place + 1])))
+            after = [self.compare("ge", index, starts[place])] if place else []
+            values.append(self.value(part, points[place], (*conditions, *after, *before[place : place + 1])))
+        return self.select(before, values)
 
-        def chosen(values: list[Value]) -> Value:
-            result = values[-1]
-            for is_before, value in zip(before[::-1], values[-2::-1]):
-                result = value if value is result else self.make("where", (is_before, value, result), value.dtype)
-            return result
+    def select(self, conditions: Sequence[Value], values: Sequence[Value]) -> Value:
+        """The value for the first condition that holds, or else the last one."""
+        result = values[-1]
+        for condition, value in zip(conditions[::-1], values[-2::-1]):
+            result = value if value is result else self.make("where", (condition, value, result), value.dtype)
+        return result
 
-        if not are_tables:
-            return chosen(choices)
-        return self.make("load", (chosen(choices), *({chosen(valid)} - {always})), node.dtype)
+    def all_of(self, conditions: Conditions) -> Value:
+        always = (self.number(True, torch.bool),)
+        return functools.reduce(lambda *pair: self.make("and", pair, torch.bool), conditions or always)
 
     def reduce(self, node: Node, point: Point, conditions: Conditions) -> Value:
         (source,), combine = node.operands, COMBINE[node.op].name
@@ -308,6 +294,14 @@ class _Lowering:
         if not parts:
             return self.number(neutral(node.op, node.dtype), node.dtype)
         return functools.reduce(lambda a, b: self.make(combine, (a, b), node.dtype), parts)
+
+
+def _cut_before(index: Index, stop: int) -> _Refine:
+    """Cut the index's most significant axis where the index reaches `stop`, or as near as that axis can."""
+    terms: Any = index.terms
+    axis, step = max(terms, key=lambda term: term[1])
+    below = (stop - index.offset + (step - 1 if len(terms) == 1 else 0)) // step
+    return _Refine(axis, Cut(min(max(below, 1), axis.extent - 1)))
 
 
 def _cleared(point: Point, axes: Sequence[int]) -> Point:
@@ -334,9 +328,9 @@ def _is_below(index: Index, size: Size) -> bool:
     if highest is not None and isinstance(size, int):
         return highest < size
     for value, coefficient in index.terms:
-        if isinstance(value, Axis) and expr.divide(size, expr.product(coefficient, value.extent)) is not None:
-            if _is_below(index + Index(((value, expr.product(coefficient, -1)),)), coefficient):
-                return True
+        fits = isinstance(value, Axis) and expr.divide(size, expr.product(coefficient, value.extent)) is not None
+        if fits and _is_below(index + Index(((value, expr.product(coefficient, -1)),)), coefficient):
+            return True
     return highest is not None and highest < expr.factors(size)[0]
 
 

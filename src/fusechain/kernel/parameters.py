@@ -41,7 +41,9 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 class Parameters:
-    def __init__(self, code: Code, layouts: Mapping[Node, Layout], names: Mapping[Expr, str], count_type: torch.dtype) -> None:
+    def __init__(
+        self, code: Code, layouts: Mapping[Node, Layout], names: Mapping[Expr, str], count_type: torch.dtype
+    ) -> None:
         self._code, self._layouts, self._names, self.count_type = code, layouts, names, count_type
         self._found: dict[tuple[Node | Expr, str], Parameter] = {}
         self._strides = {

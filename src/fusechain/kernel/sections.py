@@ -103,7 +103,7 @@ def _memory_order(write: Write, layouts: Mapping[Node, Layout]) -> list[Axis]:
 
 def _merge(axes: Sequence[Axis], indexes: Collection[Index]) -> dict[Axis, Size]:
     extents = {axis: axis.extent for axis in axes}
-    for outer, inner in zip(axes, axes[1:]):
+    for outer, inner in itertools.pairwise(axes):
         if all(index.runs_through(outer, inner) for index in indexes):
             extents[inner] = expr.product(extents.pop(outer), inner.extent)
     return extents

@@ -63,7 +63,11 @@ class Statements(Tile):
             step = round_pairs if self._rounds_slowly(value) else STEPS[value.op]
             operands = [self._operand(operand, value, sides) for operand in value.operands]
             text = step.text(*operands, dtype=type_name(value.dtype), native=self.target.is_hopper_or_later)
-            wanted = f"{operands[0]}_{str(value.dtype)[6:]}" if value.op == "cast" and operands[0].isidentifier() else value.op
+            wanted = (
+                f"{operands[0]}_{str(value.dtype)[6:]}"
+                if value.op == "cast" and operands[0].isidentifier()
+                else value.op
+            )
             self.names[value] = self.code.assign(wanted, text)
 
     def _rounds_slowly(self, value: Value) -> bool:
@@ -161,7 +165,9 @@ class Statements(Tile):
             axis, sides = self.paired_axis(write.address, write.conditions), self.sides(write.axes)
             if axis and sides[-1] is axis and (odd := waiting.pop(_place(write.address, write.conditions, 1), None)):
                 halves = ", ".join(self._broadcast(half.value, sides) for half in (write, odd))
-                self.store(write, f"tl.reshape(tl.join({halves}), {[*self.shape(sides)[:-1], 2 * self.block(axis)]})", axis)
+                self.store(
+                    write, f"tl.reshape(tl.join({halves}), {[*self.shape(sides)[:-1], 2 * self.block(axis)]})", axis
+                )
             else:
                 self.store(write, self.at(write.value, sides))
 

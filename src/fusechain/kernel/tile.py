@@ -102,7 +102,9 @@ class Tile:
         self.bind_outer(self.section.rows, flat, "row")
 
     def terms(self, index: Index, sides: Sides, doubled: Axis | None = None) -> list[str]:
-        texts: dict[Value, str | None] = dict.fromkeys({*self.section.groups, *self.section.rows} - set(self.section.extents))
+        texts: dict[Value, str | None] = dict.fromkeys(
+            {*self.section.groups, *self.section.rows} - set(self.section.extents)
+        )
         # Where an operand is contiguous through outer axes, the innermost one's counter stands for them all.
         for axes in (self.section.groups, self.section.rows):
             pairs = itertools.takewhile(lambda pair: index.runs_through(*pair), itertools.pairwise(axes))
@@ -134,7 +136,9 @@ class Tile:
         terms = self.terms(address.offset, sides, doubled)
         return " + ".join([self.parameters.pointer(address.buffer), *terms]).replace("+ -", "- ")
 
-    def mask(self, axes: Iterable[Axis], sides: Sides, conditions: Iterable[Value] = (), doubled: Axis | None = None) -> str:
+    def mask(
+        self, axes: Iterable[Axis], sides: Sides, conditions: Iterable[Value] = (), doubled: Axis | None = None
+    ) -> str:
         keys = [(axis, axis is doubled) for axis in self.sides(axes)]
         parts = [self.aligned(self.masks[key], key[:1], sides) for key in keys if key in self.masks]
         return " & ".join([*parts, *(self.at(condition, sides) for condition in conditions)])

@@ -80,7 +80,9 @@ class _Tiler:
         stores = [write.address for write in section.writes if not write.summed]
         self.streams = [*(section.streamed_loads or section.loads), *stores]
         blocks = {axis: _power_of_two(axis.extent) if isinstance(axis.extent, int) else 1 for axis in self.axes}
-        self.tiling = Tiling(blocks, {axis: _vector(axis, self.per_row, layouts) for axis in self.axes}, threads=threads)
+        self.tiling = Tiling(
+            blocks, {axis: _vector(axis, self.per_row, layouts) for axis in self.axes}, threads=threads
+        )
         self.vector = max([count for axis, count in self.tiling.vectors.items() if not axis.rank], default=1)
         # A program's least elements, so that each thread has a whole vector, and the bytes that it should move.
         self.least, self.budget = max(threads, THREADS) * self.vector, max(threads, THREADS) * THREAD_BYTES
@@ -124,9 +126,9 @@ class _Tiler:
     def loop(self) -> None:
         """A row too wide for registers is looped over. A sum across rows needs registers for its totals too."""
         tiling = self.tiling
-        limit, step = RESIDENT, RESIDENT * min(self.vector, 4) // 4
-        if self.section.sums_rows:
-            limit, step = RESIDENT // 2, RESIDENT // 8
+        streams = _power_of_two(sum(map(self.load_bytes, self.section.streamed_loads)) // 2)  # Counted in bf16 rows.
+        limit = RESIDENT // 2 if streams > 1 else RESIDENT
+        step = RESIDENT // (8 if self.section.sums_rows else min(streams, 8))
 
         def widest(axis: Axis) -> int:
             return max(tiling.filled(shape) for shape in self.shapes if axis in shape)
@@ -136,6 +138,10 @@ class _Tiler:
                 tiling.looped.append(axis)
                 while tiling.blocks[axis] > 1 and widest(axis) > step:
                     tiling.blocks[axis] //= 2
+
+    def load_bytes(self, load: Value) -> int:
+        """In registers, for each element. A lone 16-bit value takes a whole register."""
+        return max(load.dtype.itemsize, 4 // self.vector)
 
     @property
     def is_wide_sum(self) -> bool:
@@ -161,8 +167,8 @@ class _Tiler:
 
     def place_loads(self, target: Target, *, is_alone: bool) -> None:
         tiling, loads, streamed = self.tiling, self.section.loads, self.section.streamed_loads
-        # A lone 16-bit value takes a whole register. Past the limit, a processor could hold only one program.
-        registers = sum(tiling.filled(load.axes) * max(load.dtype.itemsize, 4 // self.vector) // 4 for load in loads)
+        # Past the limit, a processor could hold only one program.
+        registers = sum(tiling.filled(load.axes) * self.load_bytes(load) // 4 for load in loads)
         tiling.late_tables = registers > 24000
         if tiling.looped:
             return

@@ -20,8 +20,8 @@ def _gate_and_up(x: Tensor, up: Tensor | None, interleaved: bool) -> tuple[Tenso
         if interleaved:
             raise ValueError("interleaved says how x holds both halves, but up is given; pass one or the other")
         return row, checks.like("up", up, x)
-    half, odd = divmod(row.shape[-1], 2)
-    if odd:
+    half = row.shape[-1] // 2
+    if row.shape[-1] % 2:
         raise ValueError(f"x has {row.shape[-1]} columns, but without up it holds two halves and needs an even number")
     return (row[..., ::2], row[..., 1::2]) if interleaved else (row[..., :half], row[..., half:])
 

@@ -85,7 +85,7 @@ def qk_norm_rope_cache(
     weight_offset: float = 0.0,
     **options: Any,
 ) -> Tensor:
-    """`qk_norm_rope` with its options, then `write_cache` of k and v. Returns q: NaN where the slot is past the cache."""
+    """`qk_norm_rope` with its options, then `write_cache` of k and v. Returns q, NaN if its slot is too large."""
     q, k = qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps=eps, weight_offset=weight_offset, **options)
     axis = options.get("heads_axis", -2)
     write_cache(k_cache, slots, k.movedim(axis, -2), scale=k_scale)

@@ -49,9 +49,21 @@ NVFP4 = BlockFormat(torch.float4_e2m1fn_x2, 16, torch.float8_e4m3fn)
 Format = torch.dtype | BlockFormat
 
 
+def to_text(format: Format) -> str:
+    """How an exported program stores the format of a result."""
+    if isinstance(format, BlockFormat):
+        return f"{format.dtype} {format.block} {format.scale_dtype} {format.layout}"
+    return str(format)
+
+
+def from_text(text: str) -> Format:
+    dtype, *rest = (getattr(torch, word[6:]) if word.startswith("torch.") else word for word in text.split())
+    return BlockFormat(dtype, int(rest[0]), *rest[1:]) if rest else dtype  # type: ignore[arg-type, return-value]
+
+
 def blocks_of(x: Tensor, size: int) -> list[Tensor]:
     """The whole blocks as ``[..., blocks, size]``, then the shorter last one, if there is one."""
-    count, rest = divmod(x.shape[-1], size)
+    count, rest = divmod(int(x.shape[-1]), size)
     whole = [x[..., : count * size].unflatten(-1, (count, size))] if count or not rest else []
     return whole + ([x[..., None, count * size :]] if rest else [])
 

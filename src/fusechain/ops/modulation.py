@@ -69,7 +69,9 @@ def add_ada_layer_norm(
 ) -> tuple[Any, Tensor]:
     """``(ada_layer_norm(h), h)`` for ``h = residual + x · gate``, rounded to the residual's dtype."""
     h = _gated_sum(x, residual, gate)
-    return ada_layer_norm(h, scale, shift, eps=eps, out_dtype=out_dtype or x.dtype, quant=quant, quant_scale=quant_scale), h
+    return ada_layer_norm(
+        h, scale, shift, eps=eps, out_dtype=out_dtype or x.dtype, quant=quant, quant_scale=quant_scale
+    ), h
 
 
 @fuse
@@ -87,4 +89,6 @@ def add_ada_rms_norm(
 ) -> tuple[Any, Tensor]:
     """`add_ada_layer_norm` with `ada_rms_norm`."""
     h = _gated_sum(x, residual, gate)
-    return ada_rms_norm(h, scale, shift, eps=eps, out_dtype=out_dtype or x.dtype, quant=quant, quant_scale=quant_scale), h
+    return ada_rms_norm(
+        h, scale, shift, eps=eps, out_dtype=out_dtype or x.dtype, quant=quant, quant_scale=quant_scale
+    ), h

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..runtime.fuse import fuse
+from ..runtime.torch_internals import register_pytree
 from ..steps.quantization import fp4_codes, largest, refuse_gradient, saturate, unscale
-from . import checks
+from . import checks, formats
 from .formats import BlockFormat, Format, blocks_of, laid_out, row_numbers, tiled_places
 
 FP4 = torch.float4_e2m1fn_x2
@@ -30,8 +31,18 @@ class Quantized:
         return dequantize(self, dtype)
 
 
+register_pytree(
+    Quantized,
+    ["values", "scale", "global_scale"],
+    lambda item: formats.to_text(item.format),
+    lambda text, values, scale, global_scale: Quantized(values, scale, formats.from_text(text), global_scale),
+)
+
+
 @fuse
-def quantize(x: Tensor, format: Format, scale: Tensor | float | None = None, *, smooth: Tensor | None = None) -> Quantized:
+def quantize(
+    x: Tensor, format: Format, scale: Tensor | float | None = None, *, smooth: Tensor | None = None
+) -> Quantized:
     """``clamp(x · smooth / scale)`` in a narrower format.
 
     With a dtype, `scale` is one given value, or else ``max(amax, 1e-6) / largest`` of each row. A block format

@@ -40,7 +40,9 @@ def add_residual(
     return checks.rounded(h, residuals[0] if residuals else x, out_dtype)
 
 
-def _both(y: Tensor, h: Tensor, x: Tensor, post_norm: bool, out_dtype: torch.dtype | None, *quant: Any) -> tuple[Any, Tensor]:
+def _both(
+    y: Tensor, h: Tensor, x: Tensor, post_norm: bool, out_dtype: torch.dtype | None, *quant: Any
+) -> tuple[Any, Tensor]:
     result = finish(y, x, out_dtype, *quant)
     if not post_norm:
         return result, h
@@ -64,7 +66,7 @@ def add_rms_norm(
     quant: Format | None = None,
     quant_scale: Tensor | float | None = None,
 ) -> tuple[Any, Tensor]:
-    """``(rms_norm(h), h)`` for ``h = add_residual(x, residual)``. With `post_norm`, the second is the unquantised norm."""
+    """``(rms_norm(h), h)`` for ``h = add_residual(x, residual)``. With `post_norm`, ``h`` gives way to the norm."""
     h = add_residual(x, residual, input_bias=input_bias, alpha=alpha)
     y = rms_norm(h, weight, bias, eps=eps, weight_offset=weight_offset, segments=segments, out_dtype=torch.float32)
     return _both(y, h, x, post_norm, out_dtype, quant, quant_scale)

@@ -71,8 +71,9 @@ def rope(
 ) -> tuple[Tensor, Any]:
     """Turn each pair ``(a, b)`` of the first `rotary_dim` columns into ``(a·cos − b·sin, a·sin + b·cos)``.
 
-    Pairs are ``(i, i + rotary_dim / 2)``, or neighbours if `interleaved`. The tables are ``[..., tokens, rotary_dim / 2]``,
-    or indexed by `positions`. With `position_sections`, each line of `positions` serves that many pairs in turn.
+    Pairs are ``(i, i + rotary_dim / 2)``, or neighbours if `interleaved`. The tables have a column for each pair,
+    and a row for each token, or are indexed by `positions`. With `position_sections`, the lines of `positions` serve
+    that many pairs each, in turn.
     """
     tables = [checks.rows("cos", cos), checks.rows("sin", sin)]
     if cos.shape != sin.shape:
@@ -100,7 +101,7 @@ def rope(
                 f"{source} tokens of shape {list(tables[0].shape[:-1])}, which don't fit {name}'s "
                 f"{list(row.shape)} with heads at axis {heads_axis}"
             )
-        return checks.rounded(_rotated(heads_in_tile(row, axis), *spread, interleaved), x, out_dtype)  # type: ignore[call-arg]
+        return checks.rounded(_rotated(heads_in_tile(row, axis), spread[0], spread[1], interleaved), x, out_dtype)
 
     return rotate("q", q), None if k is None else rotate("k", k)
 

@@ -23,10 +23,10 @@ def run_of_each_row(segments: Segments, x: Tensor) -> Tensor:
         if checks.indexes("segments", segments).ndim != 1:
             raise ValueError(f"segments has shape {list(segments.shape)}, but must be a list of lengths")
         lengths: Sequence = segments.long().unbind()
-    elif not isinstance(segments, list | tuple) or not all(isinstance(length, Integral) for length in segments):
-        raise TypeError(f"segments is {segments!r}, but must be a list of ints or an integer tensor")
+    elif isinstance(segments, list | tuple) and all(isinstance(n, Integral | torch.SymInt) for n in segments):
+        lengths = [length if isinstance(length, int | torch.SymInt) else int(length) for length in segments]
     else:
-        lengths = [length if isinstance(length, int) else int(length) for length in segments]
+        raise TypeError(f"segments is {segments!r}, but must be a list of ints or an integer tensor")
     if not lengths:
         raise ValueError("segments is empty, but needs at least one length")
     ends = list(itertools.accumulate(lengths))

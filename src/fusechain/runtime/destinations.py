@@ -34,7 +34,7 @@ def with_out(function: Callable[..., Any]) -> Callable[..., Any]:
             _check(name, value, buffer)
         if len({id(buffer) for _, _, buffer in pairs}) < len(pairs):
             raise ValueError("out has the same tensor for two results; pass separate memory")
-        if sizes.ACTIVE.get() is None and not torch.compiler.is_compiling():
+        if sizes.ACTIVE.get() is None:
             _check_overlap(pairs, signature.bind(*args, **kwargs).arguments)
         # A result may be an argument that an earlier copy overwrites.
         values = [value if value is buffer or len(pairs) == 1 else value.clone() for _, value, buffer in pairs]
@@ -43,7 +43,10 @@ def with_out(function: Callable[..., Any]) -> Callable[..., Any]:
                 _copy(buffer, value)
         return _replace(result, out)
 
-    parameters = [*signature.parameters.values(), inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)]
+    parameters = [
+        *signature.parameters.values(),
+        inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None),
+    ]
     deliver.__signature__ = signature.replace(parameters=sorted(parameters, key=lambda p: p.kind))  # type: ignore[attr-defined]
     return deliver
 
@@ -102,12 +105,14 @@ def _check_overlap(pairs: list[tuple[str, Tensor, Tensor]], arguments: dict[str,
         for place, tensor in enumerate(leaves(argument))
         if isinstance(tensor, Tensor) and not any(same_view(tensor, buffer) for buffer in written.values())
     }
-    if all(type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta for tensor in (written | others).values()):
+    if all(
+        type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta for tensor in (written | others).values()
+    ):
         overlap.check(written, others)
 
 
 def _copy(buffer: Tensor, value: Tensor) -> None:
     # Only inference mode may change an inference tensor. A kernel can, so the PyTorch path must too.
-    needs_mode = sizes.ACTIVE.get() is None and not torch.compiler.is_compiling() and buffer.is_inference()
+    needs_mode = sizes.ACTIVE.get() is None and buffer.is_inference()
     with torch.inference_mode() if needs_mode else contextlib.nullcontext():
         buffer.copy_(value)

@@ -1,9 +1,10 @@
-"""The decorator."""
+"""The decorator, and the choice of a path for a call that no plan takes."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -12,17 +13,14 @@ import torch
 
 from ..graph import sizes
 from ..graph.chain import UnsupportedError
-from ..graph.expr import source
-from ..kernel import driver, layout
-from ..kernel.target import Target
+from ..kernel import driver
 from ..tracing.arguments import PLAIN
 from ..tracing.captured import plain_function
-from ..tracing.trace import Trace, leaves, trace
-from . import results, torch_internals
-from .autograd import Differentiable
+from ..tracing.trace import leaves, trace
+from . import planning, torch_internals
 from .destinations import with_out
-from .plan import MISS, Plan, Plans, PlanWriter, check_operands, program_for
-from .runner import Runner
+from .plan import MISS, Plans
+from .planning import Prepared
 
 R = TypeVar("R")
 
@@ -35,11 +33,14 @@ def fuse(function: Callable[..., R]) -> Callable[..., R]:
     On other devices the function itself runs. It gains a keyword ``out``, for the caller's own result buffers.
     """
     fused = Fused(function)
-    plans, is_compiling, is_unfused = fused.plans, torch.compiler.is_compiling, _UNFUSED.get
+    plans, is_unfused = fused.plans, _UNFUSED.get
 
-    @functools.wraps(fused.function)
     def call(*args: Any, **kwargs: Any) -> R:
-        if is_compiling() or is_unfused():
+        if torch.compiler.is_dynamo_compiling():
+            from . import dynamo
+
+            return dynamo.call(call, args, kwargs)
+        if is_unfused():
             return fused.function(*args, **kwargs)
         misses = 0
         for plan in plans.recent:
@@ -48,11 +49,13 @@ def fuse(function: Callable[..., R]) -> Callable[..., R]:
                 if misses > 3:
                     plans.promote(plan)
                 return result
-            misses += 1
-        return fused.first_call(args, kwargs)
+            misses += 1  # noqa: SIM113 (enumerate would cost every call 0.1 µs)
+        return fused.first_call(call, args, kwargs)
 
+    # Dynamo keeps its compiled code, and its allowance of recompilations, with the code object.
+    call.__code__ = call.__code__.replace()
     call.fused = fused  # type: ignore[attr-defined]
-    return call
+    return functools.wraps(fused.function, updated=())(call)
 
 
 @contextlib.contextmanager
@@ -71,57 +74,45 @@ class Fused:
         self.name = getattr(self.function, "__name__", "the function")
 
     def device(self, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device | None:
-        devices = {leaf.device: None for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)}
+        devices = {tensor.device: None for tensor in _tensors(args, kwargs)}
         if len(devices) > 1:
             raise ValueError(f"{self.name} got tensors on {' and '.join(map(str, devices))}; move them to one device")
         return next(iter(devices), None)
 
-    def first_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        prepared = None if sizes.ACTIVE.get() else self.prepare(args, kwargs)
+    def first_call(self, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        prepared = None if sizes.ACTIVE.get() else self.prepare(call, args, kwargs)
         if prepared is None:
             return self.function(*args, **kwargs)
-        result = prepared[0](args, kwargs)
+        result = prepared.plan(args, kwargs)
         assert result is not MISS, "a plan refused the call that it was made for"
         return result
 
-    def prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, Trace, Differentiable | None] | None:
+    def prepare(self, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared | None:
         """Make the plan for a call. There is none where PyTorch runs the function."""
-        device = self.device(args, kwargs)
-        target = driver.target_of(device) if device else None
-        tensors = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)]
-        if device is None or target is None or not PLAIN.issuperset(map(type, tensors)):
+        device, kinds = self.device(args, kwargs), set(map(type, _tensors(args, kwargs))) - PLAIN
+        # Nobody has a DTensor without having imported this, which is slow.
+        is_sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None) in kinds
+        target = device and driver.target_of(device)
+        if not device or not (is_sharded or (target and kinds <= torch_internals.tracer_tensors())):
+            return None
+        if torch_internals.is_jit_tracing():
             return None
         if torch_internals.transforms_active() or torch_internals.forward_ad._current_level >= 0:
             raise UnsupportedError(f"{self.name} is fused, and can't run under torch.func or forward-mode AD")
-        traced = trace(self.function, args, kwargs, device)
-        check_operands(traced.chain, traced.operands)
-        plan, differentiable = _write_plan(traced, target, device)
-        self.plans.promote(plan)
-        return plan, traced, differentiable
+        is_watched = bool(torch_internals.dispatch_modes())
+        with torch_internals.without_dispatch_modes() if is_watched else contextlib.nullcontext():
+            traced = trace(self.function, args, kwargs, device)
+        if is_sharded:
+            prepared = planning.sharded(traced, call)
+        elif kinds or is_watched:
+            prepared = planning.through_operator(traced)
+        else:
+            assert target
+            prepared = planning.direct(traced, target, device)
+        if not torch.compiler.is_compiling() and (is_sharded or not kinds):
+            self.plans.promote(prepared.plan)
+        return prepared
 
 
-def _write_plan(traced: Trace, target: Target, device: torch.device) -> tuple[Plan, Differentiable | None]:
-    chain, code, operands = traced.chain, traced.code, traced.operands
-    writer = PlanWriter(code, operands)
-    writer.bind_sizes(traced.numbers)
-    writer.require(map(source, traced.guards))
-    transforms, forward_ad = map(code.constant, (torch_internals.transforms_active, torch_internals.forward_ad))
-    writer.require([f"not {transforms}()", f"{forward_ad}._current_level < 0"])
-    grad_mode = f"{code.constant(torch.is_grad_enabled)}()"
-    floats = [operand for operand in operands if operand.node.dtype.is_floating_point]
-    wanted = [place for place, operand in enumerate(operands) if operand.tensor.requires_grad]
-    tensors, differentiable = [operand.tensor for operand in operands], None
-    if wanted and torch.is_grad_enabled():
-        writer.require([grad_mode, *(f"{o.variable}.requires_grad is {o.tensor.requires_grad}" for o in floats)])
-        differentiable = Differentiable(chain, wanted, lambda chain: Runner(chain, traced.names))
-        for slot, operand in enumerate(operands):
-            writer.check_layout(operand.node, layout.of_tensor(operand.node, operand.tensor, slot))
-        outputs = [code.name("out") for _ in chain.outputs]
-        variables = ", ".join(operand.variable for operand in operands)
-        code.add(f"[{', '.join(outputs)}] = {code.constant(differentiable)}([{variables}], {list(chain.symbols)})")
-        writer.variables |= dict(zip(chain.outputs, outputs))
-    else:
-        any_tracked = " or ".join(f"{operand.variable}.requires_grad" for operand in floats)
-        writer.require([f"not ({grad_mode} and ({any_tracked}))"] if floats else [])
-        writer.launch(chain, program_for(chain, tensors, traced.values, target, traced.names), target, device)
-    return writer.finish(results.render(traced.result, writer.variables, code)), differentiable
+def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)]

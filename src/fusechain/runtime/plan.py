@@ -6,6 +6,7 @@ values, so one plan serves every number of rows.
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -101,18 +102,23 @@ class PlanWriter:
     def check_layout(self, node: Node, found: Layout) -> None:
         variable, itemsize = self.variables[node], node.dtype.itemsize
         free = [stride for stride in found.strides if isinstance(stride, Expr) and stride.op == "stride"]
-        if found.strides == layout.of_buffer(Node("buffer", (), node.shape, node.dtype, ("", sorted(found.order)))).strides:
+        if (
+            found.strides
+            == layout.of_buffer(Node("buffer", (), node.shape, node.dtype, ("", sorted(found.order)))).strides
+        ):
             self.require([f"{variable}.is_contiguous()"] if node.shape else [])
         else:
             names = [source(stride) if stride in free else self.code.name("s") for stride in found.strides]
             self.code.add(f"[{', '.join(names)}] = {variable}.stride()")
             given = [(n, stride, size) for n, stride, size in zip(names, found.strides, node.shape) if size != 1]
-            self.require(f"({n} == {source(stride)} or {source(size)} <= 1)" for n, stride, size in given if stride not in free)
+            self.require(
+                f"({n} == {source(stride)} or {source(size)} <= 1)" for n, stride, size in given if stride not in free
+            )
             # Results are laid out in the operands' order, so that is part of the plan too.
             rows = [axis for axis in found.order[:-1] if found.strides[axis] != 0 and node.shape[axis] != 1]
             self.require(
                 f"({names[a]} >= {names[b]} or {source(node.shape[a])} <= 1 or {source(node.shape[b])} <= 1)"
-                for a, b in zip(rows, rows[1:])
+                for a, b in itertools.pairwise(rows)
                 if found.strides[a] in free and 0 not in found.strides
             )
             self.require([f"not {variable}.is_neg()"] if found.strides[-1] != 1 else [])
@@ -129,7 +135,9 @@ class PlanWriter:
             steps = [expr.product(expr.total(size, -1), step) for size, step in zip(node.shape, layouts[node].strides)]
             is_dense = layouts[node].strides == layout.of_buffer(node).strides
             span = expr.product(*node.shape) if is_dense else expr.total(1, *steps)
-            spans[node] = self.code.assign("end", f"{self.pointer(node)} + {source(expr.product(span, node.dtype.itemsize))}")
+            spans[node] = self.code.assign(
+                "end", f"{self.pointer(node)} + {source(expr.product(span, node.dtype.itemsize))}"
+            )
             if node in chain.written and not is_dense:
                 self.require([f"not {self.code.constant(overlap.overlaps_itself)}({self.variables[node]})"])
         for place, a in enumerate(chain.written):
@@ -162,7 +170,9 @@ class PlanWriter:
             arguments = [p.argument for p in kernel.parameters]
             texts = [self.pointer(item) if isinstance(item, Node) else source(item) for item in arguments]
             leading = ", ".join(map(code.constant, loaded.leading))
-            code.add(f"{code.constant(loaded.run)}({source(kernel.programs)}, 1, 1, {stream}, {leading}, {', '.join(texts)})")
+            code.add(
+                f"{code.constant(loaded.run)}({source(kernel.programs)}, 1, 1, {stream}, {leading}, {', '.join(texts)})"
+            )
         if chain.written:  # Autograd must learn that tensors which it may have saved have changed.
             written = "".join(f"{self.variables[node]}, " for node in chain.written)
             code.add(f"{code.constant(torch_internals.bump_versions)}(({written}))")

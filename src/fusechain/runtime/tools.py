@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from ..graph import expr
-from ..graph.chain import Node, UnsupportedError
-from ..kernel import driver, layout
+from ..graph.chain import UnsupportedError
+from ..kernel import driver
 from ..kernel.program import Program
 from ..kernel.target import Target
-from ..tracing.trace import Trace, trace
+from ..tracing.trace import trace
 from .fuse import Fused
+from .operators import empty
 from .plan import program_for
 from .runner import Runner
 
@@ -72,10 +73,10 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
 def prewarm(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Compile the kernels for calls like this one, with any number of rows, and for their backward. Nothing runs."""
-    prepared = fused_of(function).prepare(args, kwargs)
-    if prepared is None or prepared[2] is None:
+    prepared = fused_of(function).prepare(function, args, kwargs)
+    if prepared is None or prepared.differentiable is None:
         return
-    _, traced, differentiable = prepared
+    traced, differentiable = prepared.traced, prepared.differentiable
     values = [traced.values[symbol] for symbol in traced.chain.symbols]
     given = {operand.node: operand.tensor for operand in traced.operands}
     runners = [differentiable.forward]
@@ -83,10 +84,9 @@ def prewarm(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         runners.append(differentiable.backward(differentiable.tracked).run)
     for runner in runners:
         assert isinstance(runner, Runner)
-        tensors = [given[node] if node in given else _blank(node, traced) for node in runner.chain.inputs]
-        runner.prepare(tensors, values)
-
-
-def _blank(node: Node, traced: Trace) -> torch.Tensor:
-    shape, strides = expr.substitute((node.shape, layout.of_buffer(node).strides), traced.values)
-    return torch.empty_strided(shape, strides, dtype=node.dtype, device=traced.operands[0].tensor.device)
+        blanks = {
+            node: empty(node, traced.chain, values, traced.operands[0].tensor)
+            for node in runner.chain.inputs
+            if node not in given
+        }
+        runner.prepare([(given | blanks)[node] for node in runner.chain.inputs], values)

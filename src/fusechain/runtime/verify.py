@@ -52,11 +52,11 @@ def verify(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
     detached = map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, [args, kwargs])
     ours, theirs = (_copied(detached) for _ in range(2))
     with torch.no_grad():
-        prepared = call.fused.prepare(*ours)
+        prepared = call.fused.prepare(call, *ours)
         results = [call(*ours[0], **ours[1])]
         with unfused():
             results.append(call(*theirs[0], **theirs[1]))
-    nodes = prepared[1].chain.nodes() if prepared else []
+    nodes = prepared.traced.chain.nodes() if prepared else []
     limit = max([1e-5, *(torch.finfo(node.dtype).eps for node in nodes if node.dtype in (torch.bfloat16, torch.half))])
     pairs = [(f"result {place}", *pair) for place, pair in enumerate(zip(*map(_tensors, results)))]
     for place, (before, *pair) in enumerate(zip(*map(_tensors, (detached, ours, theirs)))):

@@ -41,7 +41,7 @@ def _no_slope(g: Node, y: Node, x: Node) -> tuple[Node]:
     return (expand(as_node(0, g.dtype), g.shape),)
 
 
-rint = Step("round", "libdevice.rint({0})", _no_slope)
+rint = Step("round", "libdevice.nearbyint({0})", _no_slope)
 floor = Step("floor", "tl.floor({0})", _no_slope)
 ceil = Step("ceil", "tl.ceil({0})", _no_slope)
 

@@ -27,7 +27,9 @@ def _join(a: tl.tensor, b: tl.tensor, op: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _along(x: tl.tensor, axis: tl.constexpr, op: tl.constexpr) -> tl.tensor:
-    return tl.sum(x, axis) if op == "sum" else tl.reduce(x, axis, maximum) if op == "amax" else tl.reduce(x, axis, minimum)
+    return (
+        tl.sum(x, axis) if op == "sum" else tl.reduce(x, axis, maximum) if op == "amax" else tl.reduce(x, axis, minimum)
+    )
 
 
 @triton.jit
@@ -50,7 +52,9 @@ def reduce_tile(x: tl.tensor, op: tl.constexpr, warps: tl.constexpr, per_warp: t
 @triton.jit
 def issue_loads() -> None:
     """Keep the loads above this line there. To save registers, ptxas would start some only when others have arrived."""
-    tl.inline_asm_elementwise("{.reg .pred p; mov.u32 $0, %ctaid.y; setp.ne.u32 p, $0, 0; @p trap;}", "=r", [], tl.int32, False, 1)
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; mov.u32 $0, %ctaid.y; setp.ne.u32 p, $0, 0; @p trap;}", "=r", [], tl.int32, False, 1
+    )
 
 
 @triton.jit
@@ -141,7 +145,8 @@ def _to_fp8(x: tl.tensor, fraction: tl.constexpr, bias: tl.constexpr, largest: t
 
 
 # Triton's own cast converts two values at a time, and ptxas 12.8 miscompiles arithmetic on the resulting byte pair.
-_FOUR = "{{.reg .b16 a, b; cvt.rn.satfinite.{0}x2.f32 a, $2, $1; cvt.rn.satfinite.{0}x2.f32 b, $4, $3; mov.b32 $0, {{a, b}};}}"
+_FOUR = """{{.reg .b16 low, high;
+cvt.rn.satfinite.{0}x2.f32 low, $2, $1; cvt.rn.satfinite.{0}x2.f32 high, $4, $3; mov.b32 $0, {{low, high}};}}"""
 _FOUR_E4M3, _FOUR_E5M2 = (tl.constexpr(_FOUR.format(name)) for name in ("e4m3", "e5m2"))
 
 

@@ -137,7 +137,7 @@ spells("index_copy_", kind="write")(lambda x, dim, index, source: _store(take(x,
 @spelled_by
 def look_up(table: Tensor, index: Tensor, *, learned: bool = False) -> Tensor:
     """``table[index]``, with NaN where the index is negative or too large. Only a `learned` table has a gradient."""
-    valid = (index >= 0) & (index < len(table))
+    valid = (index >= 0) & (index < table.shape[0])
     poison = table.new_full((1, *table.shape[1:]), math.nan)
     return torch.cat([table, poison])[torch.where(valid, index, -1)]
 
@@ -152,11 +152,17 @@ def _look_up(table: Node, index: Node, *, learned: bool = False) -> Node:
 @spelled_by
 def write_slots(cache: Tensor, slots: Tensor, values: Tensor, *, slot_axes: int = 1) -> None:
     """``cache[slots] = values``, skipping slots out of range. Slots count through the first one or two axes."""
-    valid = (slots >= 0) & (slots < math.prod(cache.shape[:slot_axes]))
+    if not slots.numel() or not cache.numel():
+        return
     if cache.dtype.itemsize == 1:  # PyTorch can't index every fp8 dtype.
         cache, values = cache.view(torch.uint8), values.view(torch.uint8)
-    kept = slots[valid]
-    cache[(kept,) if slot_axes == 1 else (kept // cache.shape[1], kept % cache.shape[1])] = values[valid]
+    slots, values = slots.flatten().long(), values.reshape(-1, *cache.shape[slot_axes:])
+    valid = (slots >= 0) & (slots < math.prod(cache.shape[:slot_axes]))
+    # A skipped row repeats a valid one, or else rewrites what is there. Filtering would make the host wait.
+    row = torch.where(valid, torch.arange(slots.shape[0], device=slots.device), valid.int().argmax())
+    kept = torch.where(valid, slots, 0)[row]
+    place = (kept,) if slot_axes == 1 else (kept // cache.shape[1], kept % cache.shape[1])
+    cache[place] = torch.where(valid.any(), values[row], cache[place])
 
 
 @spells(write_slots, kind="write")

@@ -119,7 +119,9 @@ def _variance(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
 
 def _spell_spread(name: str, finish: Any) -> None:
     @spells(name)
-    def spread(x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None) -> Node:
+    def spread(
+        x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+    ) -> Node:
         if isinstance(dim, bool):
             dim, unbiased = None, dim
         correction = int(unbiased) if correction is None else static(correction)

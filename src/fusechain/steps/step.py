@@ -21,7 +21,7 @@ class Step:
     """One kind of node.
 
     `triton` is its expression, with ``{0}``, ``{1}`` for the operands and ``{dtype}`` for the result's type. It may
-    call the functions in `device`, and pass them ``{native}``. Steps that only move data have none: they become index arithmetic.
+    call the functions in `device`, and pass them ``{native}``. Steps that only move data have none.
     `gradient` takes the result's gradient, the result and the operands, and returns the operands' gradients.
     """
 

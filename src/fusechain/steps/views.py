@@ -14,7 +14,19 @@ from ..graph.chain import Node, Shape, UnsupportedError
 from ..graph.expr import Size
 from .casts import bitcast, cast
 from .reductions import reduce, total
-from .step import Step, axis_of, broadcast_shapes, elements, expand, number, spelled_by, spells, static, varargs, with_size
+from .step import (
+    Step,
+    axis_of,
+    broadcast_shapes,
+    elements,
+    expand,
+    number,
+    spelled_by,
+    spells,
+    static,
+    varargs,
+    with_size,
+)
 
 VIEWS = ("reshape", "permute", "slice", "expand", "detach")
 
@@ -65,7 +77,9 @@ def write_through(view: Node, whole: Node, value: Node) -> Node:
         value = reshape(write_through(lane, groups, reshape(value, lane.shape)), span.shape)
         start, length = first, length * step
     stop = expr.total(start, length)
-    return cat([narrow(whole, axis, 0, start), value, narrow(whole, axis, stop, expr.apply("sub", size, stop))], axis, size)
+    return cat(
+        [narrow(whole, axis, 0, start), value, narrow(whole, axis, stop, expr.apply("sub", size, stop))], axis, size
+    )
 
 
 def zeros(shape: Shape, dtype: torch.dtype) -> Node:
@@ -208,7 +222,7 @@ spells("expand_as", kind="view")(lambda x, other: _expand(x, other.shape))
 
 @spelled_by
 def heads_in_tile(x: torch.Tensor, axis: int) -> torch.Tensor:
-    """`x` itself. Under fuse the axis becomes static, so that a program holds many heads and loads their tables once."""
+    """`x` itself. Under fuse the axis becomes static, so a program holds many heads and loads their tables once."""
     return x
 
 
@@ -226,7 +240,7 @@ def axis_size(x: Node, axis: int) -> Size:
 
 
 def _split(x: Node, axis: int, lengths: Sequence[Size]) -> tuple[Node, ...]:
-    starts = itertools.accumulate(lengths, expr.total, initial=0)
+    starts = expr.boundaries(lengths)
     return tuple(narrow(x, axis, start, length) for start, length in zip(starts, lengths))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import numbers as abstract
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ class Operand:
 def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a is b:
         return True
+    if not PLAIN.issuperset((type(a), type(b))):  # Others have no address to compare.
+        return False
     if a.data_ptr() != b.data_ptr() or a.dtype != b.dtype or a.shape != b.shape or a.is_meta or not a.numel():
         return False
     return all(p == q or size == 1 for p, q, size in zip(a.stride(), b.stride(), a.shape))
@@ -54,6 +57,10 @@ class Arguments:
         kind = type(value)
         if isinstance(value, torch.Tensor):
             return self._tensor(value, variable, name)
+        if isinstance(value, torch.SymInt):
+            return self.number(_hint(value), variable, name)
+        if isinstance(value, torch.SymFloat):
+            return self.number(float(value), f"float({variable})", name)
         # An int in a sequence is a length or a size, so it is a run-time value. Any other int shapes the chain.
         if isinstance(value, abstract.Real) and not captured.is_choice(value):
             convert = int if isinstance(value, abstract.Integral) else float
@@ -81,9 +88,13 @@ class Arguments:
                 part = self.code.assign("part", f"getattr({variable}, {key!r})")
                 fields[key] = self.visit(getattr(value, key), part, f"{name}_{key}")
             return kind(**fields)
-        for condition in captured.conditions(self.code, value, variable, f"the argument {name}"):
-            self.require(condition)
+        self.require(captured.condition(self.code, value, variable, f"the argument {name}"))
+        self.require_captured(value)
         return value
+
+    def require_captured(self, function: Any) -> None:
+        for reference in captured.references([function]):
+            self.require(captured.condition(self.code, reference.value, reference.source(self.code), reference.label))
 
     def number(self, value: float, source: str, name: str) -> Any:
         symbol = sizes.current().new(value)
@@ -94,7 +105,9 @@ class Arguments:
     def _tensor(self, tensor: torch.Tensor, variable: str, name: str) -> Proxy:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise UnsupportedError(f"{name} isn't an ordinary strided tensor")
-        plain, dtype, device = map(self.code.constant, (PLAIN, tensor.dtype, self.device))
+        plain, dtype, device = map(
+            self.code.constant, (PLAIN if type(tensor) in PLAIN else {type(tensor)}, tensor.dtype, self.device)
+        )
         self.require(f"type({variable}) in {plain} and {variable}.dtype is {dtype} and {variable}.device == {device}")
         for operand, proxy in zip(self.operands, self._proxies):
             if self._merge(tensor) and same_view(tensor, operand.tensor):
@@ -108,10 +121,12 @@ class Arguments:
         known, last = sizes.current(), tensor.ndim - 1 - is_complex
         # An index tensor's last axis counts tokens, and any other's counts columns.
         has_columns = tensor.dtype not in (torch.int32, torch.int64, torch.bool)
-        shape = tuple(known.new(size, width=has_columns and axis >= last) for axis, size in enumerate(tensor.shape))
-        order = memory_order(tensor.stride())
+        actual, strides = (tuple(map(_hint, values)) for values in (tensor.shape, tensor.stride()))
+        shape = tuple(known.new(size, width=has_columns and axis >= last) for axis, size in enumerate(actual))
+        order = memory_order(strides)
         node = buffer(name, shape, tensor.dtype, order)
-        memory = Memory(node, self.device, node, dense=tensor.stride() == _dense_strides(tensor.shape))
+        is_dense = strides == tuple(math.prod(actual[axis + 1 :]) for axis in range(tensor.ndim))
+        memory = Memory(node, self.device, node, dense=is_dense)
         if is_complex:
             value = complex_numbers.from_pairs(node)
             memory, order = Memory(value, self.device, twin=(memory, node)), tuple(range(value.ndim))
@@ -124,5 +139,8 @@ def _real_pairs(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj())
 
 
-def _dense_strides(shape: torch.Size) -> tuple[int, ...]:
-    return tuple(shape[axis + 1 :].numel() for axis in range(len(shape)))
+def _hint(size: Any) -> int:
+    """The value of a size, without a guard if it is symbolic. One that depends on data is taken to be large."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    return 8192 if size.node.hint is None else int(size.node.hint)

@@ -10,8 +10,8 @@ import functools
 import numbers
 import sys
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -53,63 +53,79 @@ def _same(a: Any, b: Any) -> bool:
     return type(a) is type(b) and is_constant(a) and repr(a) == repr(b)
 
 
-def conditions(code: Code, value: Any, source: str, name: str, seen: set[Any] | None = None) -> Iterator[str]:
-    """Python expressions that hold while `source` still means `value`."""
+def condition(code: Code, value: Any, source: str, name: str) -> str:
+    """A Python expression that holds while `source` still means `value`."""
     if is_choice(value) or isinstance(plain_function(value), (*_CALLABLES, functools.partial)):
-        yield f"{source} is {code.constant(value)}"
-        yield from of_function(code, plain_function(value), seen)
-    elif type(value) in (int, str) or (dataclasses.is_dataclass(value) and is_constant(value)):
+        return f"{source} is {code.constant(value)}"
+    if type(value) in (int, str) or (dataclasses.is_dataclass(value) and is_constant(value)):
         kind, same = code.constant(type(value)), code.constant(value)
-        yield f"{source} is {same} or (type({source}) is {kind} and {source} == {same})"
-    elif is_constant(value):
-        try:
-            hash(value)
-        except TypeError:
-            value = copy.deepcopy(value)
-        yield f"{source} is {code.constant(value)} or {code.constant(_same)}({source}, {code.constant(value)})"
-    else:
+        return f"{source} is {same} or (type({source}) is {kind} and {source} == {same})"
+    if not is_constant(value):
         raise UnsupportedError(
             f"{name} is a {type(value).__name__}, which could change unnoticed between calls; "
             "pass its tensors and numbers as arguments"
         )
+    same = code.constant(copy.deepcopy(value))  # An immutable value is its own copy.
+    return f"{source} is {same} or {code.constant(_same)}({source}, {same})"
 
 
-def of_function(code: Code, function: Any, seen: set[Any] | None = None) -> Iterator[str]:
-    """Conditions on everything that a function, and the functions that it names, read from outside."""
-    seen = set() if seen is None else seen
-    if isinstance(function, functools.partial):
-        for part in (function.func, *function.args, *function.keywords.values()):
-            yield from conditions(code, part, code.constant(part), f"a part of {function}", seen)
-    if not isinstance(function, types.FunctionType) or function in seen:
-        return
-    seen.add(function)
-    yield from of_function(code, getattr(function, "__wrapped__", None), seen)
-    if _is_trusted(function.__globals__.get("__name__")):
-        return
+class Reference(NamedTuple):
+    """A value that a function reads from outside: a key of its globals, or an attribute of anything else."""
+
+    holder: Any
+    key: str
+    label: str
+
+    @property
+    def value(self) -> Any:
+        return self.holder[self.key] if isinstance(self.holder, dict) else getattr(self.holder, self.key)
+
+    def source(self, code: Code) -> str:
+        holder = code.constant(self.holder)
+        return (
+            f"{holder}.get({self.key!r})" if isinstance(self.holder, dict) else f"getattr({holder}, {self.key!r}, None)"
+        )
+
+
+def references(values: Iterable[Any]) -> list[Reference]:
+    """All that the functions among `values`, and the functions that those name, read from outside."""
+    found: dict[tuple[int, str], Reference] = {}
+    waiting, seen = list(values), set()
+    while waiting:
+        function = plain_function(waiting.pop())
+        if isinstance(function, functools.partial):
+            waiting += [function.func, *function.args, *function.keywords.values()]
+            found |= {
+                (id(function), key): Reference(function, key, f"what {function} holds") for key in ("args", "keywords")
+            }
+        elif isinstance(function, types.FunctionType) and function not in seen:
+            seen.add(function)
+            own = [] if _is_trusted(function.__globals__.get("__name__")) else list(_read_by(function))
+            found |= {(id(reference.holder), reference.key): reference for reference in own}
+            waiting += [getattr(function, "__wrapped__", None), *(reference.value for reference in own)]
+    return list(found.values())
+
+
+def _read_by(function: types.FunctionType) -> Iterator[Reference]:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-    for is_global, name, *attributes in dict.fromkeys(_references(function.__code__)):
-        if is_global and name in function.__globals__:
-            value, source = function.__globals__[name], f"{code.constant(function.__globals__)}.get({name!r})"
-        elif not is_global and name in cells:
-            value, source = cells[name].cell_contents, f"{code.constant(cells[name])}.cell_contents"
-        else:
+    for is_global, name, *attributes in dict.fromkeys(_names(function.__code__)):
+        if name not in (function.__globals__ if is_global else cells):
             continue
-        for attribute in [*attributes, None]:
-            if (source, "guarded") not in seen:
-                seen.add((source, "guarded"))
-                yield from conditions(code, value, source, f"{name}, which {function.__name__} uses,", seen)
+        place = (function.__globals__, name) if is_global else (cells[name], "cell_contents")
+        for attribute in [*attributes, ""]:
+            yield (reference := Reference(*place, f"{name}, which {function.__name__} uses,"))
+            value = reference.value
             owner = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
-            if not (attribute and isinstance(value, _CALLABLES) and hasattr(value, attribute)) or _is_trusted(owner):
+            if not (isinstance(value, _CALLABLES) and hasattr(value, attribute)) or _is_trusted(owner):
                 break
-            name, source = f"{name}.{attribute}", f"getattr({code.constant(value)}, {attribute!r}, None)"
-            value = getattr(value, attribute)
+            name, place = f"{name}.{attribute}", (value, attribute)
 
 
 def _is_trusted(module: str | None) -> bool:
     return module != "__main__" and (module or "").partition(".")[0] in _TRUSTED
 
 
-def _references(code: types.CodeType) -> Iterator[tuple[Any, ...]]:
+def _names(code: types.CodeType) -> Iterator[tuple[Any, ...]]:
     """Whether it is a global, the name, and the attributes that follow, for each outer name that the code loads."""
     reference: tuple[Any, ...] = ()
     for instruction in dis.get_instructions(code):
@@ -121,4 +137,4 @@ def _references(code: types.CodeType) -> Iterator[tuple[Any, ...]]:
             reference = (instruction.opname == "LOAD_GLOBAL", instruction.argval) if is_outer else ()
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _references(constant)
+            yield from _names(constant)

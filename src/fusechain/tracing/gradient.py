@@ -1,4 +1,4 @@
-"""A chain's backward is another chain. It recomputes what it needs, and keeps gradients in fp32 until they are stored."""
+"""A chain's backward is another chain. It recomputes what it needs, and rounds gradients only to store them."""
 
 from __future__ import annotations
 

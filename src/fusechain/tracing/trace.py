@@ -108,8 +108,7 @@ def _stand_ins(
             new_kwargs[name] = arguments.number(default, repr(default), name)
         elif not (captured.is_choice(default) or type(default) in (int, str)):
             new_kwargs[name] = arguments.visit(default, code.constant(default), name)
-    for condition in captured.of_function(code, function):
-        arguments.require(condition)
+    arguments.require_captured(function)
     return new_args, new_kwargs
 
 
@@ -136,14 +135,18 @@ def _finish(name: str, returned: Any, arguments: Arguments, tracer: Tracer, know
         return outputs[id(leaf)]
 
     result = map_leaves(settle, returned)
-    stores += [store for memory in tracer.changed if memory.buffer in inputs or memory in outputs for store in memory.stores()]
+    stores += [
+        store for memory in tracer.changed if memory.buffer in inputs or memory in outputs for store in memory.stores()
+    ]
     for width in known.widths:
         known.pin_widths(width)
     chain = Chain(name, (), inputs, tuple(outputs.values()), tuple(stores))
     nodes = topological([*chain.nodes(), *(leaf for leaf in leaves(result) if isinstance(leaf, Node))])
     if any(node.op == UNREADABLE for node in nodes):
         raise UnsupportedError(f"{name} reads a tensor after an indexed write to it")
-    new = rewrite(nodes, lambda _, node: replace(node, shape=known.resolve(node.shape), attrs=known.resolve(node.attrs)))
+    new = rewrite(
+        nodes, lambda _, node: replace(node, shape=known.resolve(node.shape), attrs=known.resolve(node.attrs))
+    )
     used = set(expr.symbols(tuple((node.shape, node.attrs) for node in new.values())))
     return Trace(
         chain=replace(chain.mapped(new), symbols=tuple(symbol for symbol in known.hints if symbol in used)),

@@ -1,0 +1,99 @@
+"""Two real processes on gloo. Their tensors are on the CPU, so their kernels run in Triton's interpreter."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import assert_agrees, tensors
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+
+import fusechain as fc
+from fusechain.kernel import driver
+
+
+def compare(mesh, function, inputs, placements, expected_placement):
+    """Each result and gradient equals that of the whole tensors. Returns the gradients."""
+    whole = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
+    parts = [
+        (x if placement is None else distribute_tensor(x, mesh, [placement])).requires_grad_(x.is_floating_point())
+        for x, placement in zip(map(torch.clone, inputs), placements)
+    ]
+    ours, theirs = tensors(function(*parts)), tensors(function(*whole))
+    assert [y.placements for y in ours] == [(expected_placement,)] * len(ours)
+    assert_agrees([y.full_tensor() for y in ours], theirs)
+    sum(y.full_tensor().sin().sum() for y in ours).backward()
+    sum(y.sin().sum() for y in theirs).backward()
+    for part, x in zip(parts, whole):
+        if x.grad is not None:
+            assert_agrees(part.grad.full_tensor() if isinstance(part.grad, DTensor) else part.grad, x.grad)
+    return [part.grad for part in parts]
+
+
+def dtensors(mesh):
+    x, r, w, scale = torch.randn(4, 7, 32), torch.randn(4, 7, 32), torch.randn(32), torch.randn(4, 1, 32)
+    for axis in (0, 1):  # Seven tokens divide unevenly.
+        with torch.distributed.tensor.debug.CommDebugMode() as communication, torch.no_grad():
+            fc.rms_norm(distribute_tensor(x, mesh, [Shard(axis)], src_data_rank=None), w)
+        assert communication.get_total_counts() == 0
+        found = compare(mesh, fc.add_rms_norm, [x, r, w], [Shard(axis), Shard(axis), Replicate()], Shard(axis))
+        assert [gradient.placements for gradient in found] == [(Shard(axis),), (Shard(axis),), (Partial(),)]
+        compare(mesh, fc.ada_layer_norm, [x, scale, w], [Shard(axis), Replicate(), None], Shard(axis))
+        q, tables = x.view(4, 7, 4, 8), fc.rope_tables(7, 8)
+        compare(mesh, fc.rope, [q, q, *tables], [Shard(axis + 1), Shard(axis + 1), None, None], Shard(axis + 1))
+    q, k, head_weight = x.view(4, 7, 4, 8), r.view(4, 7, 4, 8), torch.randn(8)
+    compare(mesh, fc.qk_norm_rope, [q, k, head_weight, head_weight, *tables], [Shard(2), *[None] * 5], Replicate())
+    flat = fc.fuse(lambda x: fc.swiglu(x.view(-1, 32)))
+    compare(mesh, flat, [x], [Shard(0)], Shard(0))
+    # These need other ranks' rows, or their number, and so gather them.
+    compare(mesh, flat, [x], [Shard(1)], Replicate())
+    compare(mesh, fc.fuse(lambda x: x / x.shape[0]), [x], [Shard(0)], Replicate())
+    compare(
+        mesh, lambda x, w: fc.rms_norm(x, w, segments=(9, 19)), [x, torch.randn(2, 32)], [Shard(0), None], Replicate()
+    )
+
+    with torch.no_grad():
+        part = distribute_tensor(x, mesh, [Shard(0)])
+        quantized = fc.rms_norm(part, quant=torch.int8)
+        assert_agrees(quantized.dequantize().full_tensor(), fc.rms_norm(x, quant=torch.int8).dequantize())
+        compiled = torch.compile(lambda x: fc.l2_norm(x), backend="aot_eager", fullgraph=True)
+        assert_agrees(compiled(part).full_tensor(), fc.l2_norm(x))
+        assert_agrees(fc.l2_norm(DTensor.from_local(x, mesh, [Partial()])).full_tensor(), fc.l2_norm(2 * x))
+        assert fc.l2_norm(part, out=part) is part
+        assert_agrees(part.full_tensor(), fc.l2_norm(x))
+    with pytest.raises(fc.UnsupportedError, match="x is sharded on its last axis"):
+        fc.rms_norm(distribute_tensor(x, mesh, [Shard(2)]))
+
+
+def data_parallel(mesh):
+    model = torch.nn.Sequential(torch.nn.Linear(16, 64), fc.nn.RMSNorm(64), fc.nn.SwiGLU(), fc.nn.LayerNorm(32))
+    x, ddp, fsdp = torch.randn(2, 5, 16), copy.deepcopy(model), copy.deepcopy(model)
+    fully_shard(fsdp[1], mesh=mesh)
+    for wrapped in (torch.nn.parallel.DistributedDataParallel(ddp), fully_shard(fsdp, mesh=mesh)):
+        wrapped(x[dist.get_rank()]).sin().mean().backward()
+    model(x).sin().mean().backward()
+    expected = [parameter.grad for parameter in model.parameters()]
+    assert_agrees([parameter.grad for parameter in ddp.parameters()], expected)
+    assert_agrees([parameter.grad.full_tensor() for parameter in fsdp.parameters()], expected)
+
+
+def work(rank, store):
+    import interpreter
+    import torch.distributed.tensor.debug
+
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    mesh, kernels = init_device_mesh("cpu", (2,)), interpreter.Interpreter()
+    for with_kernels in (False, True):
+        assert (driver.target_of(torch.device("cpu")) is not None) == with_kernels
+        torch.manual_seed(0)
+        dtensors(mesh)
+        data_parallel(mesh)
+        kernels.install(pytest.MonkeyPatch())
+    assert len(kernels.loaded) > 10
+    dist.destroy_process_group()
+
+
+def test_dtensors_ddp_and_fsdp2(tmp_path):
+    pytest.importorskip("triton")
+    torch.multiprocessing.spawn(work, (tmp_path / "store",), nprocs=2)

@@ -1,0 +1,70 @@
+"""The package as a whole: what it imports, and what it takes from PyTorch's and Triton's insides."""
+
+import ast
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusechain as fc
+from fusechain.runtime import torch_internals
+
+SOURCE = Path(fc.__file__).parent
+LAYERS = ["graph", "steps", "tracing", "kernel", "runtime", "ops", "nn", "bench", "cli", "__main__"]
+
+WITHOUT_TRITON = """
+import sys
+sys.modules["triton"] = None
+import torch
+before = set(sys.modules)
+import fusechain as fc
+x = torch.tensor([[3.0, 4.0]], requires_grad=True)
+y = fc.l2_norm(x, eps=0.0)
+y[0, 0].backward()
+assert y.allclose(torch.tensor([[0.6, 0.8]])) and x.grad.allclose(torch.tensor([[0.128, -0.096]]))
+assert "tl.load" in fc.explain(fc.l2_norm, x).source
+assert not {"torch._dynamo", "sympy", "torch.distributed.tensor"} & (set(sys.modules) - before)
+"""
+
+
+def test_it_runs_without_triton_and_imports_no_compiler():
+    subprocess.run([sys.executable, "-c", WITHOUT_TRITON], check=True)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}), ids=lambda path: path.name
+)
+def test_each_package_imports_only_from_those_before_it(path):
+    package = ("fusechain", *path.relative_to(SOURCE).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            module = [
+                *package[: len(package) + 1 - node.level if node.level else 0],
+                *filter(None, (node.module or "").split(".")),
+            ]
+            if module[0] == "fusechain" and len(module) > 1:
+                assert LAYERS.index(module[1]) <= LAYERS.index(path.relative_to(SOURCE).parts[0].removesuffix(".py"))
+
+
+def test_pytorchs_private_functions_are_still_there():
+    assert callable(torch._C._dynamo.guards._empty_strided_cuda)
+    assert not torch.version.cuda or callable(torch._C._cuda_getCurrentRawStream and torch._C._cuda_getDevice)
+    x = torch.ones(1)
+    torch_internals.bump_versions((x,))
+    assert (x._version, torch_internals.forward_ad._current_level, torch_internals.dispatch_modes()) == (1, -1, 0)
+
+
+def test_tritons_launch_call_is_still_the_same():
+    compiler = pytest.importorskip("triton.compiler.compiler")
+    launch = " ".join(inspect.getsource(compiler.CompiledKernel.__getitem__).split())
+    assert "self.run(grid[0], grid[1], grid[2], stream, self.function, self.packed_metadata, launch_metadata," in launch
+    assert "launch_enter_hook, knobs.runtime.launch_exit_hook, *args)" in launch
+
+
+def test_operations_show_their_signatures():
+    parameters = inspect.signature(fc.rms_norm).parameters
+    assert list(parameters)[:3] == ["x", "weight", "bias"] and parameters["out"].kind == inspect.Parameter.KEYWORD_ONLY
+    assert "rsqrt" in fc.rms_norm.__doc__

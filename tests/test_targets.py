@@ -1,0 +1,122 @@
+"""Kernels compile for GPUs that needn't be here, and the code for an H100 has wide loads and no spills."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+from support import BF16, E4M3, E5M2, FP16, FP32
+from test_spellings import CLOSE, EXACT, WITH_NUMBERS
+
+import fusechain as fc
+from fusechain.kernel import driver
+from fusechain.kernel.build import build
+from fusechain.kernel.target import Target
+from fusechain.tracing import gradient
+from fusechain.tracing.trace import trace
+
+triton = pytest.importorskip("triton")
+
+TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def table(length, half):
+    return empty(length, half, dtype=FP32), empty(length, half, dtype=FP32)
+
+
+def packed_qkv():
+    q, k, v = empty(9, 48, 128).split([32, 8, 8], 1)
+    caches, index = (empty(4, 16, 8, 128, dtype=E4M3) for _ in "kv"), empty(9, dtype=torch.int64)
+    return (q, k, v, empty(128), empty(128), *table(99, 64), *caches, index), {"positions": index, "out": q}
+
+
+def residual(width, dtype=BF16, **options):
+    return (*(empty(9, width, dtype=dtype) for _ in "xr"), *(empty(width, dtype=dtype) for _ in "wb")), options
+
+
+CALLS = {
+    "segments": (fc.rms_norm, (empty(9, 5120), empty(3, 5120)), {"segments": (4, 0, 5)}),
+    "l2_norm": (fc.l2_norm, (empty(9, 16, 128, dtype=FP16),), {"out_dtype": FP32}),
+    "swiglu to e4m3": (fc.swiglu, (empty(9, 28672),), {"quant": E4M3, "quant_scale": empty(1, dtype=FP32)}),
+    "swiglu to e5m2": (fc.swiglu, (empty(9, 5760),), {"quant": E5M2, "quant_scale": empty(1), "interleaved": True}),
+    "add_layer_norm to int8": (fc.add_layer_norm, *residual(8192, quant=torch.int8, input_bias=empty(8192))),
+    "fp32": (fc.add_layer_norm, *residual(768, FP32, post_norm=True)),
+    "rope_3d": (fc.rope_3d, (*(empty(1, 2, 3, 4, 8, 64) for _ in "qk"), [table(2, 8), table(3, 12), table(4, 12)]), {}),
+    "cache": (fc.qk_norm_rope_cache, *packed_qkv()),
+    "block fp8": (fc.add_rms_norm, *residual(7168, quant=fc.FP8_BLOCK.with_layout("column"))),
+    "mxfp8": (fc.quantize, (empty(9, 7168), fc.MXFP8.with_layout("tiled")), {}),
+    "nvfp4": (fc.rms_norm, (empty(9, 4096),), {"quant": fc.NVFP4}),
+    "widest in registers": (fc.rms_norm, (empty(9, 32768), empty(32768)), {}),
+    "looped": (fc.add_layer_norm, *residual(262144)),
+    "odd width": (fc.add_layer_norm, *residual(8199)),
+}
+WIDE_CALLS = {
+    f"{width} wide, {dtype}": (fc.add_layer_norm, *residual(width, dtype, quant=torch.int8))
+    for width, dtype in [
+        (16384, BF16),
+        (20480, BF16),
+        (32768, BF16),
+        (16384, FP32),
+        (32768, FP32),
+        (13653, BF16),
+        (32767, BF16),
+        (100001, BF16),
+        (65536, FP32),
+    ]
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", CALLS)
+def test_operations_compile(name, target):
+    function, args, kwargs = CALLS[name]
+    (kernel,) = fc.explain(function, *args, **kwargs).compile(target)
+    assert len(kernel.kernel) > 0 and kernel.metadata.shared <= Target.named(target).shared_bytes
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_spelling_compiles(target):
+    names = [
+        "arithmetic",
+        "rounding",
+        "casts",
+        "fp8",
+        "where",
+        "max with indices",
+        "look-ups",
+        "bits",
+        "strided_writes",
+    ]
+    functions = [*(EXACT[name] for name in names), *WITH_NUMBERS.values(), *CLOSE.values()]
+    for function in functions:
+        assert all(fc.explain(function, empty(3, 5, 24), empty(3, 5, 24)).compile(target))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("width", [128, 4096, 16384, 40000])
+def test_backward_compiles(target, width):
+    args = empty(9, width), empty(9, width), empty(width)
+    traced = trace(fc.add_rms_norm.fused.function, args, {}, args[0].device)
+    chain, *_ = gradient.backward(traced.chain, traced.chain.inputs, traced.chain.outputs, ())
+    operands = [args[0] if node.ndim == 2 else args[2] for node in chain.inputs]
+    kernels = build(chain, operands, traced.values, Target.named(target), {}).kernels
+    compiled = [driver.compile(kernel, Target.named(target)) for kernel in kernels]
+    assert len(compiled) == 2 and compiled[0].metadata.shared <= Target.named(target).shared_bytes
+
+
+@pytest.mark.parametrize("name", CALLS | WIDE_CALLS)
+def test_hopper_code_has_wide_loads_and_no_spills(name, tmp_path):
+    function, args, kwargs = (CALLS | WIDE_CALLS)[name]
+    (kernel,) = fc.explain(function, *args, **kwargs).compile("sm_90")
+    (tmp_path / "kernel.cubin").write_bytes(kernel.kernel)
+    usage = subprocess.check_output(
+        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"], text=True
+    )
+    assert "STACK:0 " in usage
+    assert args[0].shape[-1] % 8 or re.search(r"ld\.global[\w.:]*\.v[24]\.b32", kernel.asm["ptx"])
+    # Fusing a product into a sum would drop a rounding.
+    assert not re.search(r"\b(mul|add)\.f32", kernel.asm["ptx"])
