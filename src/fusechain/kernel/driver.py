@@ -61,7 +61,7 @@ def compile(kernel: Kernel, target: Target) -> Any:
     from triton.backends.compiler import GPUTarget
 
     # Fusing a product into a sum, or flushing subnormals, would change eager PyTorch's numbers.
-    options = {"num_warps": kernel.threads // target.warp_size, "enable_fp_fusion": False}
+    options: dict[str, Any] = {"num_warps": kernel.threads // target.warp_size, "enable_fp_fusion": False}
     if target.backend == "cuda":
         options |= {"enable_reflect_ftz": False, "launch_pdl": target.is_hopper_or_later}
         options["maxnreg"] = kernel.registers

@@ -38,7 +38,8 @@ class Statements(Tile):
         super().__init__(code, parameters, section, tiling)
         self.target = target
         self.eviction = "first"  # Of a looped row from the L2 cache: "last" until its final pass.
-        self._uses = Counter(operand for item in (*section.values, *section.writes) for operand in item.operands)
+        users: list[Value | Write] = [*section.values, *section.writes]
+        self._uses = Counter(operand for user in users for operand in user.operands)
         self._widened = {value.operands[0] for value in section.values if value.op == "cast"}
         self._loads = {_place(load.operands[0], load.operands[1:]): load for load in section.loads}
 

@@ -167,8 +167,8 @@ class PlanWriter:
         stream = code.assign("stream", f"{code.constant(functions.stream)}({device.index})")
         for kernel, loaded in kernels:
             code.constant(loaded)
-            arguments = [p.argument for p in kernel.parameters]
-            texts = [self.pointer(item) if isinstance(item, Node) else source(item) for item in arguments]
+            given = [parameter.argument for parameter in kernel.parameters]
+            texts = [self.pointer(item) if isinstance(item, Node) else source(item) for item in given]
             leading = ", ".join(map(code.constant, loaded.leading))
             code.add(
                 f"{code.constant(loaded.run)}({source(kernel.programs)}, 1, 1, {stream}, {leading}, {', '.join(texts)})"

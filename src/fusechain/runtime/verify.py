@@ -58,11 +58,11 @@ def verify(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
             results.append(call(*theirs[0], **theirs[1]))
     nodes = prepared.traced.chain.nodes() if prepared else []
     limit = max([1e-5, *(torch.finfo(node.dtype).eps for node in nodes if node.dtype in (torch.bfloat16, torch.half))])
-    pairs = [(f"result {place}", *pair) for place, pair in enumerate(zip(*map(_tensors, results)))]
-    for place, (before, *pair) in enumerate(zip(*map(_tensors, (detached, ours, theirs)))):
-        if any(_difference("", before, after, 0).equal < 1 for after in pair):
-            pairs.append((f"tensor argument {place}", *pair))
-    return Verification(tuple(_difference(*pair, limit) for pair in pairs), prepared is not None)  # type: ignore[call-arg]
+    found = [_difference(f"result {n}", a, b, limit) for n, (a, b) in enumerate(zip(*map(_tensors, results)))]
+    for n, (before, a, b) in enumerate(zip(*map(_tensors, (detached, ours, theirs)))):
+        if any(_difference("", before, after, 0).equal < 1 for after in (a, b)):
+            found.append(_difference(f"tensor argument {n}", a, b, limit))
+    return Verification(tuple(found), prepared is not None)
 
 
 def _copied(tree: Any) -> Any:

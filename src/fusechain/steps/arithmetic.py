@@ -14,6 +14,22 @@ from ..graph.chain import Node, UnsupportedError
 from .casts import as_node, cast, result_type, rounded, wide
 from .step import Operand, Step, broadcast_shapes, expand, spells, static
 
+
+def _comparison(name: str, symbol: str) -> Callable[..., Node]:
+    step = functools.partial(Step(name, f"{{0}} {symbol} {{1}}"), dtype=torch.bool)
+
+    @spells(name, f"__{name}__")
+    def compare(a: Operand, other: Operand) -> Node:
+        dtype = result_type(a, other)
+        return step(*(cast(as_node(operand, dtype), wide(dtype)) for operand in (a, other)))
+
+    return step
+
+
+equal, not_equal = _comparison("eq", "=="), _comparison("ne", "!=")
+less, less_equal = _comparison("lt", "<"), _comparison("le", "<=")
+greater, greater_equal = _comparison("gt", ">"), _comparison("ge", ">=")
+
 add: Step = Step("add", "{0} + {1}", lambda g, y, a, b: (g, g))
 sub: Step = Step("sub", "{0} - {1}", lambda g, y, a, b: (g, neg(g)))
 mul: Step = Step("mul", "{0} * {1}", lambda g, y, a, b: (mul(g, b), mul(g, a)))
@@ -62,22 +78,6 @@ def _bound_gradient(g: Node, y: Node, x: Node, bound: Node) -> tuple[Node, Node]
 
 clamp_min = Step("clamp_min", "maximum({0}, {1})", _bound_gradient)
 clamp_max = Step("clamp_max", "minimum({0}, {1})", _bound_gradient)
-
-
-def _comparison(name: str, symbol: str) -> Callable[..., Node]:
-    step = functools.partial(Step(name, f"{{0}} {symbol} {{1}}"), dtype=torch.bool)
-
-    @spells(name, f"__{name}__")
-    def compare(a: Operand, other: Operand) -> Node:
-        dtype = result_type(a, other)
-        return step(*(cast(as_node(operand, dtype), wide(dtype)) for operand in (a, other)))
-
-    return step
-
-
-equal, not_equal = _comparison("eq", "=="), _comparison("ne", "!=")
-less, less_equal = _comparison("lt", "<"), _comparison("le", "<=")
-greater, greater_equal = _comparison("gt", ">"), _comparison("ge", ">=")
 
 
 def _bitwise(name: str, symbol: str, *spellings: str) -> Step:
@@ -184,8 +184,10 @@ spells("remainder", "__mod__")(lambda a, other: _sub(a, rounded(mul, _floor_divi
 spells("rsub", "__rsub__")(lambda a, other: _sub(other, a))
 spells("__rtruediv__", "__rdiv__", autocasts=True)(lambda a, other: rounded(mul, reciprocal(a), other))
 spells("__rpow__", autocasts=True)(lambda a, other: _pow(other, a))
-for _name, _build in [("add", _add), ("sub", _sub), ("truediv", _div), ("div", _div), ("pow", _pow)]:
-    spells(f"__i{_name}__", kind="update")(_build)
+spells("__iadd__", kind="update")(_add)
+spells("__isub__", kind="update")(_sub)
+spells("__itruediv__", "__idiv__", kind="update")(_div)
+spells("__ipow__", kind="update")(_pow)
 
 
 @spells("addcmul")

@@ -172,7 +172,11 @@ def _normalized(x: Node, shape: Any, weight: Node | None, bias: Node | None, eps
     known, shape = sizes.current(), varargs([shape])
     axes = _row_axes(x, list(range(-len(shape), 0)))
     expected = [known.read(size) for size in shape]
-    shapes = {"input": x.shape[-len(shape) :], "weight": weight and weight.shape, "bias": bias and bias.shape}
+    shapes: dict[str, Any] = {
+        "input": x.shape[-len(shape) :],
+        "weight": weight and weight.shape,
+        "bias": bias and bias.shape,
+    }
     for name, given in shapes.items():
         if given is not None and (found := [known.pin(size) for size in given]) != expected:
             raise RuntimeError(f"normalized_shape is {expected}, but {name} has {found}")

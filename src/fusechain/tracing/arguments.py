@@ -63,7 +63,7 @@ class Arguments:
             return self.number(float(value), f"float({variable})", name)
         # An int in a sequence is a length or a size, so it is a run-time value. Any other int shapes the chain.
         if isinstance(value, abstract.Real) and not captured.is_choice(value):
-            convert = int if isinstance(value, abstract.Integral) else float
+            convert: Any = int if isinstance(value, abstract.Integral) else float
             if convert is float or in_sequence:
                 self.require(f"type({variable}) is {self.code.constant(kind)}")
                 source = variable if kind is convert else f"{convert.__name__}({variable})"

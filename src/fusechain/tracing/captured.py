@@ -111,7 +111,7 @@ def _read_by(function: types.FunctionType) -> Iterator[Reference]:
     for is_global, name, *attributes in dict.fromkeys(_names(function.__code__)):
         if name not in (function.__globals__ if is_global else cells):
             continue
-        place = (function.__globals__, name) if is_global else (cells[name], "cell_contents")
+        place: tuple[Any, str] = (function.__globals__, name) if is_global else (cells[name], "cell_contents")
         for attribute in [*attributes, ""]:
             yield (reference := Reference(*place, f"{name}, which {function.__name__} uses,"))
             value = reference.value

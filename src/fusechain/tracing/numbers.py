@@ -99,10 +99,11 @@ for _op in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
 for _op, _mirror in (("lt", "gt"), ("le", "ge")):
     for _name in (_op, _mirror):
         _METHODS[_name] = _binary(lambda a, b, op=_op: sizes.current().holds(op, a, b), _name == _mirror)  # type: ignore[misc]
+_function: Any
 for _function in (int, float, hash, repr, str, format, round, math.floor, math.ceil, math.trunc, operator.pos):
-    _METHODS[_function.__name__] = _reading(_function)  # type: ignore[arg-type]
+    _METHODS[_function.__name__] = _reading(_function)
 for _function in (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift, divmod):
     _name = _function.__name__.rstrip("_")
-    _METHODS |= {_name: _reading(_function), f"r{_name}": _reading(_function, swap=True)}  # type: ignore[arg-type]
+    _METHODS |= {_name: _reading(_function), f"r{_name}": _reading(_function, swap=True)}
 for _name, _method in _METHODS.items():
     setattr(Symbolic, f"__{_name}__", _method)
