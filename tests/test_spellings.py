@@ -5,7 +5,22 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, DEVICE, E4M3, E5M2, FLOATS, FP16, FP32, check, eager, needs_gpu, randn, tensor
+from support import (
+    BF16,
+    DEVICE,
+    E4M3,
+    E5M2,
+    FLOATS,
+    FP16,
+    FP32,
+    assert_agrees,
+    assert_same,
+    check,
+    eager,
+    needs_gpu,
+    randn,
+    tensor,
+)
 
 import fusechain as fc
 
@@ -69,6 +84,13 @@ EXACT = {
     "permutes": lambda x, y: ((x * y).permute(2, 0, 1), x.transpose(0, 1) + 1, x.mT.contiguous(), x[0].T * 2),
     "broadcasts": lambda x, y: (x * y[:, :1], x[:1] + y[..., :1], x[..., None] * y[0, 0, :4], y[0, 0].expand_as(x) - x),
     "repeats": lambda x, y: (x[..., :12].repeat_interleave(2, dim=-1) * y, x[..., :8].repeat(1, 1, 3) * y),
+    "tiles": lambda x, y: (x[..., :8].tile(3) * y, torch.tile(x[:, :1], dims=(5, 1)) * y),
+    "rolls": lambda x, y: (x.roll(5, -1) * y, torch.roll(x, shifts=(-1, 24), dims=(1, 2)) + y),
+    "flips": lambda x, y: (x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * y, torch.flip(x, dims=[1]) + y),
+    "split by keyword": lambda x, y: x.split_with_sizes(split_sizes=[8, 16], dim=-1)[1] * y[..., :16],
+    "idle dropout": lambda x, y: F.dropout(x, 0.1, training=False) * F.dropout(y, p=0.0),
+    "range by keyword": lambda x, y: x * torch.arange(start=2, end=50, step=2, device=x.device) + y,
+    "new tensors": lambda x, y: x * x.new_tensor([0.3]) + torch.ones_like(y, memory_format=torch.preserve_format),
     "padding": lambda x, y: F.pad(x * y, (2, 6), value=1.0),
     "ranges": lambda x, y: x * torch.arange(24, device=x.device) + torch.arange(x.size(1), device=x.device)[:, None],
     "constants": lambda x, y: (x + x.new_ones(24), torch.full_like(x, 3), x * torch.tensor([2.0], device=x.device)),
@@ -88,6 +110,9 @@ WITH_NUMBERS = {
 CLOSE = {
     "activations": lambda x, y: (F.silu(x), x.sigmoid(), x.tanh(), F.gelu(x), F.gelu(x, approximate="tanh")),
     "more activations": lambda x, y: (F.softplus(x), F.leaky_relu(x, 0.25), x.erf(), x.softmax(-1)),
+    "rarer activations": lambda x, y: (F.relu6(x * 4), F.hardswish(x * 4), F.mish(x), F.logsigmoid(x), F.glu(y)),
+    "expm1": lambda x, y: (x.expm1(), torch.expm1(y * 2**-14)),
+    "spreads with means": lambda x, y: (*torch.var_mean(x, -1, correction=0, keepdim=True), *torch.std_mean(y, dim=-1)),
     "transcendentals": lambda x, y: (
         x.exp(),
         x.exp2(),
@@ -183,6 +208,59 @@ def test_special_values_pass_through():
 
     check(function, x, x.T, exact=True)
     check(fc.fuse(lambda x: (x.to(E4M3), x.to(E5M2), x.to(FP16), x.to(BF16))), x, exact=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_nan_to_num(dtype):
+    x = tensor([[0.0, math.inf, -math.inf, math.nan, -1.0]], dtype)
+    check(fc.fuse(lambda x: (x.nan_to_num(), torch.nan_to_num(x, nan=0.1, posinf=2.0, neginf=0))), x, exact=True)
+
+
+def test_a_scalar_on_the_host_is_not_rounded_first():
+    @fc.fuse
+    def function(x):
+        scale = torch.tensor(0.123456)
+        return x * scale, x + torch.full((), 0.123456), x / torch.sqrt(torch.tensor(128.0)), x * (scale * 2).double()
+
+    x = randn(16, 64)
+    wide, scale = x.float(), tensor(0.123456)
+    expected = [y.to(BF16) for y in (wide * scale, wide + scale, wide * 128**-0.5, wide * (scale * 2))]
+    assert_agrees(function(x), expected)
+    if DEVICE == "cuda":
+        check(function, x)
+
+
+def test_a_scalar_on_the_device_is_rounded_first():
+    @fc.fuse
+    def function(x):
+        scale = torch.tensor(0.123456)
+        scales = scale.to(x.device), scale.to(device=x.device, dtype=FP32), scale * torch.ones((), device=x.device)
+        return [x * scale for scale in scales]
+
+    x = randn(16, 64)
+    assert_same(function(x), [x * tensor([0.123456], BF16)] * 3)
+
+
+def test_sign_has_a_zero_gradient():
+    x, w = (randn(4, 8).requires_grad_() for _ in range(2))
+    assert fc.fuse(lambda x: x.sign())(x).requires_grad
+    fc.fuse(lambda x, w: x.sign() * w)(x, w).backward(torch.ones_like(x))
+    assert not x.grad.any() and torch.equal(w.grad, x.sign())
+
+
+def test_dropout_that_drops_is_refused():
+    with pytest.raises(fc.UnsupportedError, match="dropout while training"):
+        fc.fuse(lambda x: F.dropout(x, 0.1))(randn(4, 8))
+
+
+def test_a_like_can_be_contiguous():
+    function = fc.fuse(lambda x: torch.empty_like(x, memory_format=torch.contiguous_format).copy_(x))
+    assert check(function, randn(2, 3, 8).transpose(0, 1), exact=True).is_contiguous()
+
+
+def test_a_timestep_embedding_as_diffusers_spells_it():
+    embeddings = pytest.importorskip("diffusers.models.embeddings")
+    check(fc.fuse(embeddings.get_timestep_embedding), tensor([0.0, 0.5, 1.0]), 32, flip_sin_to_cos=True)
 
 
 def test_results_have_eagers_layout():

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import math
 
-from ..graph.chain import Node
-from .arithmetic import add, clamp_min, div, fma, greater, mul, neg, sub, where
+from ..graph.chain import Node, UnsupportedError
+from .arithmetic import absolute, add, clamp_min, div, fma, greater, greater_equal, less, minimum, mul, neg, sub, where
 from .casts import rounded
-from .step import Step, spells
+from .step import Step, spells, static
 
 exp: Step = Step("exp", "libdevice.exp({0})", lambda g, y, x: (mul(g, y),))
 exp2: Step = Step("exp2", "libdevice.exp2({0})", lambda g, y, x: (mul(mul(g, y), math.log(2)),))
@@ -55,3 +55,26 @@ def _softplus(x: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
         return where(linear, x, div(log1p(exp(where(linear, 0, mul(x, beta)))), beta))
 
     return rounded(formula, x)
+
+
+def _relu6(x: Node) -> Node:
+    return where(greater_equal(x, 6), 6, relu(x, 0))
+
+
+def _expm1(x: Node) -> Node:
+    # Near zero, exp(x) - 1 cancels. It equals this product, which doesn't.
+    return where(less(absolute(x), 1), mul(tanh(mul(x, 0.5)), add(exp(x), 1)), sub(exp(x), 1))
+
+
+spells("expm1", autocasts=True)(lambda x: rounded(_expm1, x, floating=True))
+spells("relu6")(lambda x: rounded(_relu6, x))
+spells("hardswish")(lambda x: rounded(lambda x: mul(mul(x, _relu6(add(x, 3))), 1 / 6), x))
+spells("mish")(lambda x: rounded(lambda x: mul(x, tanh(_softplus(x))), x))
+spells("logsigmoid")(lambda x: rounded(lambda x: sub(minimum(x, 0), log1p(exp(neg(absolute(x))))), x))
+
+
+@spells("F.dropout", kind="view")
+def _dropout(x: Node, p: float = 0.5, training: bool = True) -> Node:
+    if training and static(p) != 0:
+        raise UnsupportedError("dropout while training, unless p is 0")
+    return x

@@ -11,7 +11,7 @@ import torch
 
 from ..graph import expr
 from ..graph.chain import Node, UnsupportedError
-from .casts import as_node, cast, result_type, rounded, wide
+from .casts import as_node, cast, is_host_scalar, result_type, rounded, wide
 from .step import Operand, Step, broadcast_shapes, expand, spells, static
 
 
@@ -60,6 +60,7 @@ def _no_slope(g: Node, y: Node, x: Node) -> tuple[Node]:
 rint = Step("round", "libdevice.nearbyint({0})", _no_slope)
 floor = Step("floor", "tl.floor({0})", _no_slope)
 ceil = Step("ceil", "tl.ceil({0})", _no_slope)
+sign: Step = Step("sign", "({0} > 0).to({dtype}) - ({0} < 0).to({dtype})", _no_slope)
 
 
 def _extreme_gradient(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
@@ -107,10 +108,6 @@ spells("isinf")(lambda x: equal(absolute(cast(x, wide(result_type(x, 0.0)))), ma
 spells("isfinite")(lambda x: less(absolute(cast(x, wide(result_type(x, 0.0)))), math.inf))
 
 
-def sign(x: Node) -> Node:
-    return sub(cast(greater(x, 0), x.dtype), cast(less(x, 0), x.dtype))
-
-
 def _simple(formula: Callable[..., Node], *, floating: bool = False) -> Callable[..., Node]:
     return lambda *operands: rounded(formula, *operands, floating=floating)
 
@@ -147,10 +144,16 @@ def _div(a: Operand, other: Operand, *, rounding_mode: str | None = None) -> Nod
         return _floor_divide(a, other)
     if rounding_mode is not None:
         raise UnsupportedError(f"rounding_mode={rounding_mode!r}")
-    if isinstance(other, Node):
-        return rounded(div, a, other, floating=True)
-    # PyTorch's CUDA kernel multiplies by a Python number's reciprocal.
-    return rounded(mul, a, expr.apply("reciprocal", other))
+    dtype = result_type(a, other, 0.0)
+    if is_host_scalar(a):
+        return rounded(div, as_node(a, dtype), other)
+    # PyTorch's CUDA kernel multiplies by the reciprocal of a Python number, or of a scalar on the host.
+    if not isinstance(other, Node):
+        return rounded(mul, a, expr.apply("reciprocal", other))
+    if is_host_scalar(other):
+        inverse = div(1, cast(other, torch.promote_types(other.dtype, wide(dtype))))
+        return rounded(lambda a: mul(a, cast(inverse, a.dtype)), as_node(a, dtype))
+    return rounded(div, a, other, floating=True)
 
 
 @spells("floor_divide", "__floordiv__")
@@ -177,7 +180,7 @@ def _pow(x: Operand, exponent: Operand) -> Node:
         return formula(as_node(x, dtype))
     if not dtype.is_floating_point:
         raise UnsupportedError("a general power of integers")
-    return rounded(power, x, as_node(exponent, dtype))
+    return rounded(power, cast(x, dtype) if isinstance(x, Node) else x, as_node(exponent, dtype))
 
 
 spells("remainder", "__mod__")(lambda a, other: _sub(a, rounded(mul, _floor_divide(a, other), other)))
@@ -222,6 +225,17 @@ def _where(condition: Node, input: Operand, other: Operand) -> Node:
 
 spells("Tensor.where")(lambda x, condition, other: _where(condition, x, other))
 spells("masked_fill")(lambda x, mask, value: _where(mask, as_node(value, x.dtype), x))
+
+
+@spells("nan_to_num")
+def _nan_to_num(x: Node, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Node:
+    def formula(value: Node) -> Node:
+        largest = torch.finfo(x.dtype).max
+        result = where(equal(value, math.inf), largest if posinf is None else posinf, value)
+        result = where(equal(value, -math.inf), -largest if neginf is None else neginf, result)
+        return where(equal(value, value), result, 0 if nan is None else nan)
+
+    return rounded(formula, x) if x.dtype.is_floating_point else rounded(add, x, 0)
 
 
 @spells("Tensor.copy_", "Tensor.fill_", kind="update")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..graph import expr
-from ..graph.chain import Node, UnsupportedError
+from ..graph.chain import Node, UnsupportedError, rewrite, topological
 from ..graph.expr import Expr
 from .step import Operand, Step, number, spells
 
@@ -48,7 +49,8 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
     if node.dtype == dtype:
         return node
     if node.op == "number" and not isinstance(node.attrs[0], Expr) and dtype not in BYTE_FLOATS:
-        return number(torch.tensor(node.attrs[0], dtype=node.dtype, device="cpu").to(dtype).item(), dtype)
+        value = torch.tensor(node.attrs[0], dtype=node.dtype, device="cpu").to(dtype).item()
+        return replace(node, dtype=dtype, attrs=(value, *node.attrs[1:]))
     if node.dtype in decode:
         return cast(decode[node.dtype](node, dtype=torch.float32), dtype)
     if dtype in encode:
@@ -99,22 +101,48 @@ def as_node(operand: Operand, dtype: torch.dtype) -> Node:
     return cast(operand if isinstance(operand, Node) else number(operand, wide(dtype)), dtype)
 
 
+def placed(constant: Node, on_host: bool) -> Node:
+    """Note in a constant's numbers whether eager PyTorch holds it on the host. Python numbers have no such note."""
+
+    def note(old: Node, node: Node) -> Node:
+        return replace(node, attrs=(node.attrs[0], on_host)) if node.op == "number" else node
+
+    return rewrite(topological([constant]), note)[constant]
+
+
+def is_host_scalar(operand: Operand) -> bool:
+    """Whether this is a CPU tensor without axes, which CUDA kernels take as they do a Python number."""
+    if not isinstance(operand, Node) or operand.ndim:
+        return False
+    sources = [node for node in topological([operand]) if not node.operands]
+    return {note for node in sources for note in (node.attrs[1:] if node.op == "number" else [False])} == {True}
+
+
 def rounded(formula: Callable[..., Node], *operands: Operand, floating: bool = False) -> Node:
-    """One eager operation: promote the operands, compute in the wide dtype, round once. Numbers aren't rounded."""
+    """One eager operation: promote the operands, compute in the wide dtype, round once.
+
+    Numbers and scalars on the host aren't rounded first.
+    """
     dtype = result_type(*operands)
     if floating and not dtype.is_floating_point:
         dtype = torch.get_default_dtype()
     if dtype.is_complex:
         raise UnsupportedError("this operation on complex numbers")
     exact = torch.int32 if dtype == torch.bool else wide(dtype)
-    widened = (cast(cast(item, dtype), exact) if isinstance(item, Node) else number(item, exact) for item in operands)
+    promoted = (cast(item, dtype) if isinstance(item, Node) and not is_host_scalar(item) else item for item in operands)
+    widened = (cast(item, exact) if isinstance(item, Node) else number(item, exact) for item in promoted)
     return cast(formula(*widened), dtype)
 
 
 @spells("Tensor.to", "Tensor.type", "Tensor.type_as", kind="maybe view")
-def _to(x: Node, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Node:
+def _to(x: Node, *args: Any, non_blocking: bool = False, on_host: bool = True, **kwargs: Any) -> Node:
     fresh = kwargs.pop("copy", False)
-    for target in [*args, *kwargs.values()]:
+    targets = [*args, *kwargs.values()]
+    # The tracer takes a device out of the arguments, so a call with none left gave one.
+    stays = on_host and targets and all(is_host_scalar(target) for target in targets if isinstance(target, Node))
+    if not stays and is_host_scalar(x):
+        x = placed(x, on_host=False)
+    for target in targets:
         if isinstance(target, Node | torch.dtype):
             x = cast(x, target.dtype if isinstance(target, Node) else target)
         elif target is not None and target is not torch.preserve_format:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
 from ..graph import expr, sizes
-from ..graph.chain import Node, Shape, UnsupportedError
+from ..graph.chain import Node, UnsupportedError
 from .arithmetic import add, mul
-from .casts import as_node, cast, result_type
+from .casts import as_node, cast, clone, placed, result_type
 from .step import Step, expand, spells, varargs
 from .views import stack
 
@@ -18,41 +19,55 @@ for _name in ("buffer", "number", "iota"):
 empty = Step("empty")
 
 
-def _full(shape: Shape, value: Any, dtype: torch.dtype) -> Node:
-    return Node(empty.name, (), shape, dtype) if value is None else expand(as_node(value, dtype), shape)
+def _full(size: Any, fill_value: Any, *, dtype: torch.dtype | None = None, on_host: bool = False) -> Node:
+    shape, dtype = tuple(size), dtype or result_type(fill_value)
+    if fill_value is None:
+        return Node(empty.name, (), shape, dtype)
+    value = as_node(fill_value, dtype)
+    if not isinstance(fill_value, Node):
+        value = placed(value, on_host and torch.get_default_device().type == "cpu")
+    return expand(value, shape)
+
+
+def _full_like(x: Node, fill_value: Any, *, dtype: Any = None, memory_format: Any = None) -> Node:
+    result = _full(x.shape, fill_value, dtype=dtype or x.dtype)
+    return result if memory_format in (None, torch.preserve_format) else clone(result, memory_format=memory_format)
 
 
 def _spell_constant(name: str, value: int | None) -> None:
     @spells(f"torch.{name}")
-    def make(*args: Any, size: Any = None, dtype: torch.dtype | None = None) -> Node:
-        return _full(varargs(args or [size]), value, dtype or torch.get_default_dtype())
+    def make(*args: Any, size: Any = None, dtype: torch.dtype | None = None, on_host: bool = False) -> Node:
+        return _full(varargs(args or [size]), value, dtype=dtype or torch.get_default_dtype(), on_host=on_host)
 
     spells(f"new_{name}")(lambda x, *size, dtype=None: make(*size, dtype=dtype or x.dtype))
-    spells(f"{name}_like")(lambda x, *, dtype=None: make(x.shape, dtype=dtype or x.dtype))
+    spells(f"{name}_like")(functools.partial(_full_like, fill_value=value))
 
 
 _spell_constant("empty", None)
 _spell_constant("zeros", 0)
 _spell_constant("ones", 1)
-spells("full")(lambda size, fill_value, *, dtype=None: _full(tuple(size), fill_value, dtype or result_type(fill_value)))
-spells("new_full")(lambda x, size, fill_value, *, dtype=None: _full(tuple(size), fill_value, dtype or x.dtype))
-spells("full_like")(lambda x, fill_value, *, dtype=None: _full(x.shape, fill_value, dtype or x.dtype))
+spells("full")(_full)
+spells("new_full")(lambda x, size, fill_value, *, dtype=None: _full(size, fill_value, dtype=dtype or x.dtype))
+spells("full_like")(_full_like)
 
 
 @spells("torch.tensor", "torch.scalar_tensor")
-def _tensor(data: Any, *, dtype: torch.dtype | None = None) -> Node:
+def _tensor(data: Any, *, dtype: torch.dtype | None = None, on_host: bool = False) -> Node:
     if isinstance(data, Node):
         raise UnsupportedError("a tensor as data")
     if isinstance(data, list | tuple):
-        return stack([_tensor(item, dtype=dtype) for item in data])
-    return as_node(data, dtype or result_type(data))
+        return stack([_tensor(item, dtype=dtype, on_host=on_host) for item in data])
+    return _full((), data, dtype=dtype, on_host=on_host)
+
+
+spells("new_tensor")(lambda x, data, *, dtype=None: _tensor(data, dtype=dtype or x.dtype))
 
 
 @spells("arange")
-def _arange(*args: Any, dtype: torch.dtype | None = None) -> Node:
-    start, stop, step = (0, args[0], 1) if len(args) == 1 else (*args, 1)[:3]
+def _arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: torch.dtype | None = None) -> Node:
+    start, stop = (0, start) if end is None else (start, end)
     known = sizes.current()
-    if any(map(expr.is_float, args)) or known.read(step) < 1:
+    if any(map(expr.is_float, (start, stop, step))) or known.read(step) < 1:
         raise UnsupportedError("a range that isn't of rising integers")
     count = expr.ceil_divide(expr.apply("sub", stop, start), known.read(step))
     if not known.holds("le", 0, count):

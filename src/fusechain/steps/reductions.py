@@ -127,6 +127,13 @@ def _spell_spread(name: str, finish: Any) -> None:
         correction = int(unbiased) if correction is None else static(correction)
         return _reduction(lambda x, axes: finish(_variance(x, axes, correction)), x, dim, keepdim)
 
+    @spells(f"{name}_mean")
+    def with_mean(
+        x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+    ) -> tuple[Node, Node]:
+        mean = _average(x, None if isinstance(dim, bool) else dim, keepdim)
+        return spread(x, dim, unbiased, keepdim, correction=correction), mean
+
 
 _spell_spread("var", lambda variance: variance)
 _spell_spread("std", sqrt)

@@ -12,7 +12,9 @@ import torch
 from ..graph import expr, sizes
 from ..graph.chain import Node, Shape, UnsupportedError
 from ..graph.expr import Size
-from .casts import bitcast, cast
+from .activations import sigmoid
+from .arithmetic import mul
+from .casts import bitcast, cast, rounded
 from .reductions import reduce, total
 from .step import (
     Step,
@@ -244,7 +246,7 @@ def _split(x: Node, axis: int, lengths: Sequence[Size]) -> tuple[Node, ...]:
     return tuple(narrow(x, axis, start, length) for start, length in zip(starts, lengths))
 
 
-@spells("split", "split_with_sizes", kind="view")
+@spells("split", kind="view")
 def _split_by(x: Node, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None) -> tuple[Node, ...]:
     known, axis = sizes.current(), axis_of(dim, x.ndim)
     lengths, size = split_size if split_size_or_sections is None else split_size_or_sections, axis_size(x, axis)
@@ -256,6 +258,9 @@ def _split_by(x: Node, split_size_or_sections: Any = None, dim: int = 0, *, spli
     return _split(x, axis, [known.read(length) for length in lengths] if isinstance(size, int) else lengths)
 
 
+spells("split_with_sizes", kind="view")(lambda x, split_sizes, dim=0: _split_by(x, split_sizes, dim))
+
+
 @spells("chunk", kind="view")
 def _chunk(x: Node, chunks: int, dim: int = 0) -> tuple[Node, ...]:
     known, axis, chunks = sizes.current(), axis_of(dim, x.ndim), static(chunks)
@@ -263,6 +268,13 @@ def _chunk(x: Node, chunks: int, dim: int = 0) -> tuple[Node, ...]:
     if known.hint(size) % chunks == 0 and (axis == 0 or known.hint(size) != chunks):
         return _split(x, axis, [known.quotient(size, chunks)] * chunks)
     return _split_by(x, -(-known.pin(size) // chunks), axis)
+
+
+@spells("F.glu")
+def _glu(x: Node, dim: int = -1) -> Node:
+    if (size := sizes.current().pin(x.shape[axis_of(dim, x.ndim)])) % 2:
+        raise RuntimeError(f"glu halves axis {static(dim)}, but its size is {size}")
+    return rounded(lambda a, b: mul(a, sigmoid(b)), *_split_by(x, [size // 2] * 2, dim))
 
 
 @spells("unbind", kind="view")
@@ -297,6 +309,34 @@ def _repeat(x: Node, *repeats: Any) -> Node:
     spaced = reshape(x, tuple(size for own in shape for size in (1, own)))
     tiled = expand(spaced, tuple(size for pair in zip(counts, shape) for size in pair))
     return Node("reshape", (tiled,), tuple(map(expr.product, counts, shape)), x.dtype)
+
+
+@spells("tile")
+def _tile(x: Node, *args: Any, dims: Any = None) -> Node:
+    counts = varargs(args if dims is None else [dims])
+    return _repeat(x, (1,) * (x.ndim - len(counts)) + counts)
+
+
+@spells("roll")
+def _roll(x: Node, shifts: Any, dims: Any = None) -> Node:
+    if dims is None:
+        raise UnsupportedError("a roll without dims")
+    for shift, dim in zip(varargs([shifts]), varargs([dims]), strict=True):
+        axis = axis_of(dim, x.ndim)
+        size = sizes.current().pin(x.shape[axis])
+        moved = static(shift) % max(size, 1)
+        x = cat(_split(x, axis, [size - moved, moved])[::-1], axis)
+    return x
+
+
+@spells("flip")
+def _flip(x: Node, *args: Any, dims: Any = None) -> Node:
+    for dim in varargs(args if dims is None else [dims]):
+        axis = axis_of(dim, x.ndim)
+        if (size := sizes.current().pin(x.shape[axis])) > 16:
+            raise UnsupportedError(f"a flip of an axis of size {size}; it may be at most 16")
+        x = cat(_split(x, axis, [1] * size)[::-1], axis) if size else x
+    return x
 
 
 @spells("repeat_interleave")
