@@ -248,3 +248,86 @@ def test_other_derivatives_are_refused():
             transform(x)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(fc.UnsupportedError, match="forward-mode"):
         fc.l2_norm(torch.autograd.forward_ad.make_dual(x, x))
+
+
+CUT_ROWS = {
+    "two heads": lambda x, w: fc.rms_norm(x.view(-1, 8), w).view_as(x),
+    "repeat": lambda x, w: x.view(-1, 8).repeat(2, 1) * w,
+    "repeat_interleave": lambda x, w: x.view(-1, 8).repeat_interleave(2, 0) * w,
+    "pairs": lambda x, w: x.unflatten(0, (-1, 2)).flatten(0, 1)[:, :8] * w,
+    "uneven pieces": lambda x, w: torch.stack([x, x * 2, -x, x], 1).flatten(0, 1)[:, 8:] * w,
+    "one and two": lambda x, w: torch.cat([x[:, None, :8], x.view(-1, 2, 8) * 3], 1).flatten(0, 1) * w,
+}
+
+
+@pytest.mark.parametrize("name", CUT_ROWS)
+def test_a_weights_gradient_adds_up_every_piece_of_the_rows(name):
+    check_gradients(CUT_ROWS[name], randn(10, 16, dtype=FP32), randn(8, dtype=FP32))
+
+
+@pytest.mark.parametrize(
+    "untracked", [torch.Tensor.float, lambda x: x[:], lambda x: x[..., :1], lambda x: x.mT.contiguous().mT, torch.exp]
+)
+def test_what_is_made_under_no_grad_has_no_gradient(untracked):
+    def function(x):
+        with torch.no_grad():
+            constant = untracked(x)
+        return x * constant
+
+    x = randn(2, 3, 8)
+    assert_agrees(gradients(fc.fuse(function), [x]), gradients(function, [x]))
+
+
+def test_writes_that_autograd_would_miss_are_refused():
+    def paused(x):
+        y = x * 1
+        with torch.no_grad():
+            y.copy_(y.round())
+        return y
+
+    def old_values_needed(x, w):
+        return x * w.mul_(2)
+
+    x, w = randn(3, 8).requires_grad_(), torch.ones(3, 8, device=DEVICE)
+    for function in (paused, lambda x: ((y := x * 2).detach().clamp_(0, 1), y)[1]):
+        with pytest.raises(fc.UnsupportedError, match="behind autograd's back"):
+            fc.fuse(function)(x)
+    with pytest.raises(fc.UnsupportedError, match="needs the old values"):
+        fc.fuse(old_values_needed)(x, w)
+    assert (w == 1).all()
+
+
+def test_gradients_without_ordinary_memory():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    def negated(y):
+        return (torch.complex(torch.ones_like(y), y).conj() * (1 + 2j)).real
+
+    x, a, b = (randn(3, 8, dtype=FP32) for _ in range(3))
+    for after in (torch.sgn, negated):
+        function = lambda x, after=after: after(fc.rms_norm(x))  # noqa: E731
+        assert_agrees(gradients(function, [x]), eager(gradients, function, [x]))
+    x.requires_grad_()
+    (both,) = torch.autograd.grad(fc.rms_norm(x), x, TwoTensor(a, b))
+    assert_same([both.a, both.b], [torch.autograd.grad(fc.rms_norm(x), x, part)[0] for part in (a, b)])
+
+
+@pytest.mark.parametrize("run", [lambda f, *args: f(*args), eager])
+def test_a_compiled_quantised_result_refuses_only_a_gradient_that_arrives(run):
+    def function(x, r, w):
+        y, h = fc.add_rms_norm(x, r, w, quant=torch.int8)
+        return y.scale, h
+
+    torch._dynamo.reset()
+    x, r, w = randn(3, 64).requires_grad_(), randn(3, 64), randn(64).requires_grad_()
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    assert_same(torch.autograd.grad(run(compiled, x, r, w)[1].sum(), x), torch.ones_like(x))
+    with pytest.raises(fc.UnsupportedError, match="a quantised result has no gradient"):
+        run(compiled, x, r, w)[0].sum().backward()
+
+
+def test_compiled_autograd():
+    x, w = randn(3, 16, dtype=FP32), randn(16, dtype=FP32)
+    expected = gradients(fc.rms_norm, [x, w])
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        assert_same(gradients(fc.rms_norm, [x, w]), expected)

@@ -95,3 +95,11 @@ def test_a_small_transformer_follows_its_eager_twin(kernels):
     with fc.unfused():
         theirs = losses(model)
     assert ours[0] > 4 and ours[-1] < 1.2 and (ours - theirs).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("name", ["RMSNorm", "LayerNorm"])
+@pytest.mark.parametrize("dtype", [FP32, torch.float64])
+def test_twins_agree_on_one_row_and_in_float64(name, dtype):
+    twin, ours = (getattr(package, name)((3, 8), device=DEVICE, dtype=dtype) for package in (torch.nn, fc.nn))
+    x, r = randn(2, 3, 8, dtype=dtype)
+    assert_agrees([ours(x), *ours(x, r)], [twin(x), twin(x + r), x + r])

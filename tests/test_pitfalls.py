@@ -232,3 +232,34 @@ def test_each_kernel_waits_for_the_one_before():
 def test_a_device_that_is_not_current():
     check(fc.l2_norm, randn(3, 64).to("cuda:1"))
     assert torch.cuda.current_device() == 0
+
+
+def test_empty_strided_operands():
+    check(fc.rms_norm, randn(2, 0, 4, 16).transpose(1, 2), launches=0)
+    check(fc.swiglu, randn(3, 0, 64)[..., :32], launches=0)
+
+
+def test_constants_keep_the_sign_of_zero():
+    check(fc.fuse(lambda x: torch.cat([x[..., :8] * 0.0, x[..., 8:] * -0.0], -1)), randn(3, 16), exact=True)
+
+
+def test_norms_and_softmax_give_contiguous_results():
+    x = randn(2, 3, 16).transpose(0, 1)
+    for function in (lambda x: F.layer_norm(x, (16,)), lambda x: x.softmax(-1)):
+        assert check(fc.fuse(function), x).is_contiguous()
+
+
+def test_packed_heads_decode_with_the_prefill_kernel(kernels):
+    for shape in [(2, 3), (4, 1), (1, 5)]:
+        q = randn(*shape, 128).split([64, 32, 32], -1)[0].unflatten(-1, (-1, 16))
+        check(fc.rms_norm, q)
+    assert len({kernel.key for kernel in kernels}) == 1
+
+
+@pytest.mark.parametrize("format", [fc.MXFP8, fc.NVFP4])
+def test_tiled_scales_go_to_the_callers_buffer(format):
+    x, format = randn(5, 96), format.with_layout("tiled")
+    buffers = fc.quantize(randn(5, 96), format)
+    buffers.scale.view(torch.uint8).fill_(1)
+    assert fc.quantize(x, format, out=buffers).scale is buffers.scale
+    assert_same(buffers, eager(fc.quantize, x, format))

@@ -22,18 +22,29 @@ def _norm_over(
     if x.shape[x.ndim - len(shape) :] != shape:
         raise ValueError(f"x has shape {list(x.shape)}, but must end in the module's {list(shape)}")
     weight, bias = (None if values is None else values.flatten() for values in affine)
-    rows = x.flatten(-len(shape))
+
+    def flat(values: Tensor) -> Tensor:
+        return (values[None] if values.ndim == len(shape) else values).flatten(-len(shape))
+
+    rows = flat(x)
     if residual is None:
         return (norms.layer_norm if centre else norms.rms_norm)(rows, weight, bias, eps=eps).view_as(x)
     add_norm = residuals.add_layer_norm if centre else residuals.add_rms_norm
-    y, h = add_norm(rows, residual.flatten(-len(shape)), weight, bias, eps=eps)
+    y, h = add_norm(rows, flat(residual), weight, bias, eps=eps)
     return y.view_as(x), h.view_as(x)
+
+
+def _by_twin(norm: Callable[[Tensor], Tensor], x: Tensor, residual: Tensor | None) -> Any:
+    """The named operations compute in fp32, so float64 is left to PyTorch."""
+    return norm(x) if residual is None else (norm(h := x + residual), h)
 
 
 class RMSNorm(torch.nn.RMSNorm):
     """`rms_norm`. Given a residual too, it returns ``(rms_norm(h), h)`` for their sum ``h``."""
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        if x.dtype == torch.float64:
+            return _by_twin(super().forward, x, residual)
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
         return _norm_over(x, residual, self.normalized_shape, self.weight, None, centre=False, eps=eps)
 
@@ -41,8 +52,10 @@ class RMSNorm(torch.nn.RMSNorm):
 class LayerNorm(torch.nn.LayerNorm):
     """`layer_norm`. Given a residual too, it returns ``(layer_norm(h), h)`` for their sum ``h``."""
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
-        return _norm_over(x, residual, self.normalized_shape, self.weight, self.bias, centre=True, eps=self.eps)
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+        if input.dtype == torch.float64:
+            return _by_twin(super().forward, input, residual)
+        return _norm_over(input, residual, self.normalized_shape, self.weight, self.bias, centre=True, eps=self.eps)
 
 
 @fuse

@@ -72,19 +72,35 @@ class _Lowering:
         self.evaluated: dict[tuple[Node, Point, Conditions], Value] = {}
 
     def writes(self, store: Store) -> Iterator[Write]:
-        is_sum = store.value.op == "partial_sum"
-        node = store.value.operands[0] if is_sum else store.value
+        if store.value.op == "partial_sum":
+            yield from self.shares(store)
+            return
+        for point in self.domain(store.value.shape, frozenset()):
+            value, domain = self.value(store.value, point, ()), _ranked(point)
+            address, conditions = self.locate(store.target, point, ())
+            yield Write(address, value, conditions, domain, frozenset())
+
+    def shares(self, store: Store) -> Iterator[Write]:
+        """One program's share of a sum across rows."""
+        (node,), axes = store.value.operands, store.value.attrs
+        pieces: dict[Point, list[tuple[Value, tuple[Axis, ...], frozenset[Axis]]]] = {}
         for point in self.domain(node.shape, frozenset()):
-            where, value = point, self.value(node, point, ())
-            domain, summed = _ranked(point), frozenset[Axis]()
-            if is_sum:
-                where = (Index.of(self.make("chunk", (), torch.int32)), *_cleared(point, store.value.attrs))
-                summed = axes_of(term for axis in store.value.attrs for term in point[axis].values)
-                # A sum over heads, say, needs the threads to talk, so it waits until after the rows.
-                if value.op == "sum" and set(value.reduced).isdisjoint(domain):
-                    value, domain, summed = value.operands[0], domain + value.reduced, summed.union(value.reduced)
-            address, conditions = self.locate(store.target, where, ())
+            summed = axes_of(term for axis in axes for term in point[axis].values)
+            pieces.setdefault(_cleared(point, axes), []).append((self.value(node, point, ()), _ranked(point), summed))
+        for kept, ((value, domain, summed), *others) in pieces.items():
+            if others:  # Pieces of the rows differ only in inner axes, and all add to one address.
+                parts = [self.sum(v, [a for a in d if a in s and a.is_inner]) for v, d, s in pieces[kept]]
+                value = functools.reduce(lambda a, b: self.make("add", (a, b), node.dtype), parts)
+                domain = tuple(axis for axis in domain if axis not in summed or not axis.is_inner)
+                summed = summed.intersection(domain)
+            # A sum over heads, say, needs the threads to talk, so it waits until after the rows.
+            if value.op == "sum" and set(value.reduced).isdisjoint(domain):
+                value, domain, summed = value.operands[0], domain + value.reduced, summed.union(value.reduced)
+            address, conditions = self.locate(store.target, (Index.of(self.make("chunk", (), torch.int32)), *kept), ())
             yield Write(address, value, conditions, domain, summed)
+
+    def sum(self, value: Value, axes: Sequence[Axis]) -> Value:
+        return self.make("sum", (value,), value.dtype, *axes) if axes else value
 
     def domain(self, shape: Shape, taken: frozenset[Axis], *, kind: str = "") -> list[Point]:
         """Points that between them cover `shape`, on axes other than those `taken`."""
@@ -129,7 +145,8 @@ class _Lowering:
         return self.intern((op, operands, dtype, attrs), lambda: Value(op, operands, dtype, attrs))
 
     def number(self, number: Any, dtype: torch.dtype = torch.int64) -> Value:
-        return self.make("number", (), dtype, number)
+        # Python takes 0.0 and -0.0 for equal.
+        return self.intern(("number", dtype, repr(number)), lambda: Value("number", (), dtype, (number,)))
 
     def integer(self, index: Index) -> Value:
         if not index.terms:

@@ -94,6 +94,8 @@ class Statements(Tile):
             dtype = value.dtype if value.dtype.is_floating_point else torch.int64
             name = self.parameters.number(number, dtype)
             return name if dtype == value.dtype else _cast(name, value.dtype)
+        if repr(number) == "-0.0":  # Triton gives every zero literal a plus sign.
+            return _cast("tl.full([], 0x80000000, tl.uint32).to(tl.float32, bitcast=True)", value.dtype)
         if value.dtype in _HALVES:
             return _cast(f"tl.full([], {literal(number)}, tl.float32)", value.dtype)
         return f"tl.full([], {literal(number)}, {type_name(value.dtype)})"
@@ -101,7 +103,9 @@ class Statements(Tile):
     def _operand(self, operand: Value, user: Value, sides: Sides) -> str:
         """A plain literal, where Triton would give it the right type."""
         if operand.op == "number" and not isinstance(number := operand.attrs[0], Expr):
-            is_ordinary = number == 0 or 1e-37 < abs(number) < (1e38 if isinstance(number, float) else 2**31)
+            is_ordinary = repr(number) in ("0", "0.0") or 1e-37 < abs(number) < (
+                1e38 if isinstance(number, float) else 2**31
+            )
             has_tensor = any(other.op != "number" and other.dtype == operand.dtype for other in user.operands)
             if is_ordinary and has_tensor and operand.dtype in (torch.float32, torch.int32, torch.int64):
                 return repr(number)

@@ -52,7 +52,7 @@ def quantize(
     if smooth is not None:
         source = source * checks.per_column("smooth", smooth, x)
     row = source.detach()
-    if isinstance(scale, int | float):
+    if scale is not None and not isinstance(scale, Tensor):
         scale = torch.full((), scale, dtype=torch.float32, device=x.device)
     if isinstance(format, BlockFormat):
         result = _by_blocks(row, format, scale)

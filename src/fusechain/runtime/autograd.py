@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,10 @@ import torch
 from torch import Tensor
 
 from ..graph.chain import Chain, UnsupportedError
+from ..steps.quantization import zero_or_refuse
 from ..tracing import gradient
+from ..tracing.arguments import PLAIN
+from . import torch_internals
 
 Run = Callable[[Sequence[Tensor], Sequence[Any]], Sequence[Tensor]]
 
@@ -33,10 +35,14 @@ class Differentiable:
         self.untracked = [place for place in range(len(chain.outputs)) if place not in self.tracked]
         # A result that only its own gradient needs isn't saved: callers change such results in place.
         self._reused = gradient.worth_saving(chain)
-        read = set()
+        read, self.refusals = set(), dict[int, str]()
         for place in self.tracked:
-            with contextlib.suppress(UnsupportedError):  # Raised again if that gradient ever arrives.
+            try:
                 read.update(gradient.backward(chain, self._wanted, [chain.outputs[place]], self._reused)[1])
+            except UnsupportedError as error:  # Raised again if that gradient ever arrives.
+                self.refusals[place] = str(error)
+        if not read.isdisjoint(chain.written):
+            raise UnsupportedError(f"{chain.name} changes an argument in place, but its gradient needs the old values")
         self._saved = [node for node in (*chain.inputs, *chain.outputs) if node in read]
         self.saved = [(*chain.inputs, *chain.outputs).index(node) for node in self._saved]
         self._backwards: dict[tuple[int, ...], Backward] = {}
@@ -64,18 +70,49 @@ class FusedChain(torch.autograd.Function):
         ctx.mark_non_differentiable(*[outputs[place] for place in chain.untracked])
         ctx.set_materialize_grads(False)
         ctx.chain, ctx.values = chain, values
+        if chain.refusals:
+            ctx.kinds = [(tensor.shape, tensor.dtype) for tensor in tensors]
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        chain: Differentiable = ctx.chain
-        if torch.is_grad_enabled():
-            raise UnsupportedError(f"{chain.chain.name} is fused, and has no second derivative: drop create_graph=True")
-        results: list[Tensor | None] = [None] * len(chain.chain.inputs)
-        if given := tuple(place for place in chain.tracked if gradients[place] is not None):
-            backward, saved = chain.backward(given), ctx.saved_tensors
-            tensors: list[Any] = [*(gradients[place] for place in given), *(saved[place] for place in backward.reads)]
-            outputs = backward.run(tensors, ctx.values)
-            for place, output in backward.reaches.items():
-                results[place] = outputs[output]
-        return (None, None, *results)
+        if torch.compiler.is_dynamo_compiling():  # Compiled autograd.
+            return torch.compiler.disable(_backward)(ctx, gradients)
+        return _backward(ctx, gradients)
+
+
+def _backward(ctx: Any, gradients: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    chain: Differentiable = ctx.chain
+    if torch.is_grad_enabled():
+        raise UnsupportedError(f"{chain.chain.name} is fused, and has no second derivative: drop create_graph=True")
+    results: list[Any] = [None] * len(chain.chain.inputs)
+    given = [place for place in chain.tracked if gradients[place] is not None]
+    is_plain = all(type(gradients[place]) in PLAIN for place in given)
+    # A compiler gives every result a gradient, so only the running graph can tell which of them are real.
+    doubtful = [] if is_plain else [place for place in given if place in chain.refusals]
+    if given := [place for place in given if place not in doubtful]:
+        backward, saved = chain.backward(tuple(given)), ctx.saved_tensors
+        tensors = [*(_in_memory(gradients[place]) for place in given), *(saved[place] for place in backward.reads)]
+        outputs = (backward.run if is_plain else _dispatched(backward.chain))(tensors, ctx.values)
+        for place, output in backward.reaches.items():
+            results[place] = outputs[output]
+    for place in doubtful:
+        zero = zero_or_refuse(gradients[place], chain.refusals[place])
+        for own, (shape, dtype) in enumerate(ctx.kinds):
+            if ctx.needs_input_grad[own + 2]:
+                results[own] = zero.to(dtype).expand(shape) if results[own] is None else results[own] + zero
+    return (None, None, *results)
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    """Autograd may hand over zeros that have no memory, or values whose negation is still owed."""
+    if torch_internals.is_zero_tensor(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def _dispatched(chain: Chain) -> Run:
+    """A tensor subclass decides for itself what an operator does with it."""
+    from .operators import Operator  # It imports this module.
+
+    return Operator(chain)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..graph import sizes
+from ..steps.indexing import writable
 from ..tracing.arguments import same_view
 from ..tracing.trace import leaves
 from . import overlap
@@ -40,7 +40,8 @@ def with_out(function: Callable[..., Any]) -> Callable[..., Any]:
         values = [value if value is buffer or len(pairs) == 1 else value.clone() for _, value, buffer in pairs]
         for value, (_, _, buffer) in zip(values, pairs):
             if value is not buffer:
-                _copy(buffer, value)
+                with writable(buffer):
+                    buffer.copy_(value)
         return _replace(result, out)
 
     parameters = [
@@ -109,10 +110,3 @@ def _check_overlap(pairs: list[tuple[str, Tensor, Tensor]], arguments: dict[str,
         type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta for tensor in (written | others).values()
     ):
         overlap.check(written, others)
-
-
-def _copy(buffer: Tensor, value: Tensor) -> None:
-    # Only inference mode may change an inference tensor. A kernel can, so the PyTorch path must too.
-    needs_mode = sizes.ACTIVE.get() is None and buffer.is_inference()
-    with torch.inference_mode() if needs_mode else contextlib.nullcontext():
-        buffer.copy_(value)

@@ -110,9 +110,17 @@ class PlanWriter:
         else:
             names = [source(stride) if stride in free else self.code.name("s") for stride in found.strides]
             self.code.add(f"[{', '.join(names)}] = {variable}.stride()")
-            given = [(n, stride, size) for n, stride, size in zip(names, found.strides, node.shape) if size != 1]
+            sized = [axis for axis in found.order if node.shape[axis] != 1]
+            # The stride of an axis of size 1 is arbitrary. If the axis outside counts through it, that one knows.
+            for outer, axis in itertools.pairwise(sized):
+                stride, size = found.strides[axis], node.shape[axis]
+                if stride in free and isinstance(size, Expr) and found.strides[outer] == expr.product(stride, size):
+                    self.code.add(f"if {source(size)} == 1: {names[axis]} = {names[outer]}")
             self.require(
-                f"({n} == {source(stride)} or {source(size)} <= 1)" for n, stride, size in given if stride not in free
+                f"({names[axis]} == {source(found.strides[axis])} or {source(node.shape[axis])} <= 1"
+                f" or not {variable}.numel())"
+                for axis in sized
+                if found.strides[axis] not in free
             )
             # Results are laid out in the operands' order, so that is part of the plan too.
             rows = [axis for axis in found.order[:-1] if found.strides[axis] != 0 and node.shape[axis] != 1]

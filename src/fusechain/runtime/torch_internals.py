@@ -15,6 +15,7 @@ transforms_active = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing  # type: ignore[attr-defined]
 dispatch_modes = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _python_dispatch._disable_current_modes
+is_zero_tensor = torch.Tensor._is_zerotensor
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
@@ -149,6 +150,12 @@ def _look_up(table: Node, index: Node, *, learned: bool = False) -> Node:
     return take(table, 0, index, learned=learned)
 
 
+def writable(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Only inference mode may change an inference tensor. A kernel can, so the PyTorch path must too."""
+    needs_mode = not torch.compiler.is_compiling() and sizes.ACTIVE.get() is None and tensor.is_inference()
+    return torch.inference_mode() if needs_mode else contextlib.nullcontext()
+
+
 @spelled_by
 def write_slots(cache: Tensor, slots: Tensor, values: Tensor, *, slot_axes: int = 1) -> None:
     """``cache[slots] = values``, skipping slots out of range. Slots count through the first one or two axes."""
@@ -162,7 +169,8 @@ def write_slots(cache: Tensor, slots: Tensor, values: Tensor, *, slot_axes: int 
     row = torch.where(valid, torch.arange(slots.shape[0], device=slots.device), valid.int().argmax())
     kept = torch.where(valid, slots, 0)[row]
     place = (kept,) if slot_axes == 1 else (kept // cache.shape[1], kept % cache.shape[1])
-    cache[place] = torch.where(valid.any(), values[row], cache[place])
+    with writable(cache):
+        cache[place] = torch.where(valid.any(), values[row], cache[place])
 
 
 @spells(write_slots, kind="write")

@@ -63,14 +63,29 @@ def fp4_codes(x: Tensor, scale: Tensor) -> Tensor:
 spells(fp4_codes)(lambda x, scale: to_e2m1(x, scale, dtype=torch.int32))
 
 
+_library = torch.library.Library("fusechain", "FRAGMENT")
+_library.define("zero_or_refuse(Tensor gradient, str reason) -> Tensor")
+_library.impl("zero_or_refuse", lambda gradient, reason: gradient.new_empty((), dtype=torch.float32), "Meta")
+zero_or_refuse = torch.ops.fusechain.zero_or_refuse
+
+
+@torch.library.impl(_library, "zero_or_refuse", "CompositeExplicitAutograd")
+def _zero_or_refuse(gradient: Tensor, reason: str) -> Tensor:
+    """For a compiled backward, where a gradient that never arrived is zeros. It waits for the device."""
+    if gradient.float().any():
+        raise UnsupportedError(reason)
+    return gradient.new_zeros((), dtype=torch.float32)
+
+
 class _RefuseGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, source: Tensor) -> Tensor:
+        ctx.shape, ctx.dtype = source.shape, source.dtype
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise UnsupportedError(NO_GRADIENT)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, zero_or_refuse(gradient, NO_GRADIENT).to(ctx.dtype).expand(ctx.shape)
 
 
 @spelled_by

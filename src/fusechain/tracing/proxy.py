@@ -32,16 +32,22 @@ def path_between(whole: Node, part: Node, ops: tuple[str, ...] = views.VIEWS) ->
     return path if part is whole else None
 
 
+def _rebased(view: Node, new: Node) -> Node:
+    return new if view.op == "buffer" else replace(view, operands=(_rebased(view.operands[0], new), *view.operands[1:]))
+
+
 @dataclass(eq=False)
 class Memory:
     value: Node
     device: torch.device
     buffer: Node | None = None  # Where it is a real tensor.
     dense: bool = True
+    tracked: bool = False  # Any view of it requires a gradient.
     # Set where eager PyTorch may or may not have made a copy: the other memory, and its value at that time.
     twin: tuple[Memory, Node] | None = None
     written: list[Path] = field(default_factory=list)
     scattered: list[Store] = field(default_factory=list)
+    began_empty: bool = False
 
     def read(self, path: Path) -> Node:
         if self.twin and self.twin[0].value is not self.twin[1]:
@@ -53,20 +59,30 @@ class Memory:
             raise UnsupportedError("an in-place change of what may be a view or a copy; clone it first")
         if any(step.op == "take" for step in path):
             if self.buffer is None and self.value.op == "empty":
-                self.buffer = buffer("out", self.value.shape, self.value.dtype)
+                self.buffer, self.began_empty = buffer("out", self.value.shape, self.value.dtype), True
             if self.buffer is None or self.written:
                 raise UnsupportedError("an indexed write to a value computed in the function")
-            self.scattered.append(Store(follow(path, self.buffer), value))
-            self.value = Node(UNREADABLE, (), self.value.shape, self.value.dtype)
-            return
+            return self._scatter([Store(follow(path, self.buffer), value)])
         if self.scattered:
             raise UnsupportedError("a plain write after an indexed write to the same tensor")
+        source, hint = value, sizes.current().hint
+        while source.op in ("copy", "detach", "expand") and hint(source.operands[0].shape) == hint(source.shape):
+            source = source.operands[0]
+        if source.op == UNREADABLE and source.attrs and self.buffer is not None and not self.written:
+            # A copy of a tensor that holds nothing but indexed writes is the same writes, made here.
+            new = follow(path, self.buffer)
+            return self._scatter([Store(_rebased(store.target, new), store.value) for store in source.attrs])
         if value is self.read(path):
             return
         for depth in reversed(range(len(path))):
             value = views.write_through(path[depth], follow(path[:depth], self.value), value)
         self.value = value
         self.written.append(path)
+
+    def _scatter(self, stores: list[Store]) -> None:
+        self.scattered += stores
+        contents = tuple(self.scattered) if self.began_empty else ()
+        self.value = Node(UNREADABLE, (), self.value.shape, self.value.dtype, contents)
 
     def stores(self) -> list[Store]:
         """What reaches the real tensor. Each region gets its final value, so the stores' order doesn't matter."""
@@ -90,6 +106,7 @@ class Proxy(torch.Tensor):
     def of(memory: Memory, path: Path, order: tuple[int, ...], tracked: bool) -> Proxy:
         proxy = torch.Tensor._make_subclass(Proxy, _BLANK)
         proxy.memory, proxy.path, proxy.order, proxy.tracked = memory, path, order, tracked
+        memory.tracked |= tracked
         proxy._seen = (memory.value, follow(path, memory.value))
         return proxy
 
@@ -133,6 +150,10 @@ class Proxy(torch.Tensor):
     def element_size(self) -> int:
         return self.dtype.itemsize
 
+    ndimension, nelement = dim, numel
+    data = property(torch.detach)  # type: ignore[assignment]
+    itemsize = property(element_size)  # type: ignore[assignment]
+    is_cpu = property(lambda self: self.device.type == "cpu")  # type: ignore[assignment]
     ndim = property(dim)  # type: ignore[assignment]
     dtype = property(lambda self: self._seen[1].dtype)  # type: ignore[assignment]
     device = property(lambda self: self.memory.device)  # type: ignore[assignment]

@@ -18,6 +18,7 @@ from ..steps.step import elements
 from . import numbers
 from .proxy import Memory, Path, Proxy, path_between
 
+_CONTIGUOUS = ("layer_norm", "softmax")  # Their results, whatever the operands' layout.
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 _IRRELEVANT = {"out": None, "requires_grad": False, "layout": torch.strided, "pin_memory": False, "inplace": False}
 
@@ -45,6 +46,8 @@ class Tracer(TorchFunctionMode):
             if proxies or isinstance(result := func(*args, **kwargs), torch.Tensor):
                 raise UnsupportedError("it isn't a row operation that fuse knows; call it outside the function")
             return result
+        if func is torch.Tensor.to:
+            args = tuple(torch.device(item) if isinstance(item, str) else item for item in args)
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
         destination = args[0] if spelling.kind == "update" or kwargs.pop("inplace", False) else kwargs.pop("out", None)
@@ -55,9 +58,6 @@ class Tracer(TorchFunctionMode):
         options = {key: _convert(item, proxies) for key, item in kwargs.items()}
         if spelling.autocasts and destination is None:
             operands = self._autocast(operands)
-        if self.grad_mode and not torch.is_grad_enabled() and spelling.kind == "new":
-            operands = _map_nodes(casts.detach, operands)
-            options = {key: _map_nodes(casts.detach, item) for key, item in options.items()}
         try:
             result = spelling.build(*operands, **options)
         except TypeError:
@@ -71,7 +71,13 @@ class Tracer(TorchFunctionMode):
                 raise RuntimeError(f"a result of {result.dtype} can't be written to a tensor of {destination.dtype}")
             self._write(destination, (), Store(destination.node, casts.cast(result, destination.dtype)), proxies)
             return destination
-        return _map_nodes(lambda node: self._proxy(node, spelling, proxies), result)
+        laid_like = [] if getattr(func, "__name__", "") in _CONTIGUOUS else proxies
+        return _map_nodes(lambda node: self._proxy(node, spelling, proxies, _result_order(node, laid_like)), result)
+
+    @property
+    def _is_paused(self) -> bool:
+        """Whether the function has itself switched gradients off."""
+        return self.grad_mode and not torch.is_grad_enabled()
 
     def _matters(self, key: str, item: Any) -> bool:
         if key == "device" or isinstance(item, torch.device):
@@ -101,27 +107,33 @@ class Tracer(TorchFunctionMode):
         tracked = torch.is_grad_enabled() and any(operand.tracked for operand in [proxy, *operands])
         if tracked and (memory.buffer is not None or any(step.op == "take" for step in path)):
             raise UnsupportedError("an argument is changed in place while a gradient is required")
-        memory.write(proxy.path + path, store.value)
+        is_hidden = self._is_paused or any(step.op == "detach" for step in proxy.path)
+        if self.grad_mode and is_hidden and (tracked or memory.tracked):
+            raise UnsupportedError("a value with a gradient is changed in place behind autograd's back; make a new one")
+        memory.write(proxy.path + path, casts.detach(store.value) if self._is_paused else store.value)
         proxy.tracked |= tracked
+        memory.tracked |= tracked
         self.changed[memory] = None
         self._count(store.value, operands[1:])
 
-    def _proxy(self, node: Node, spelling: Spelling, operands: list[Proxy]) -> Proxy:
+    def _proxy(self, node: Node, spelling: Spelling, operands: list[Proxy], order: tuple[int, ...]) -> Proxy:
         tracked = torch.is_grad_enabled() and any(operand.tracked for operand in operands)
         tracked &= (node.dtype.is_floating_point or node.dtype.is_complex) and node.op != "detach"
         twin = None
         if spelling.kind != "new":
             source = operands[0]
-            path = path_between(source.node, node)
-            if node is source.node or (node.op == "copy" and node.attrs[0] and _is_contiguous(source)):
+            is_itself = node is source.node or (node.op == "copy" and node.attrs[0] and _is_contiguous(source))
+            if is_itself and not (self._is_paused and spelling.kind == "view"):
                 return source
+            path = path_between(source.node, casts.detach(node) if self._is_paused else node)
             if path and (spelling.kind == "view" or _is_contiguous(source) or _only_splits(node)):
                 return Proxy.of(source.memory, source.path + path, _view_order(source.order, path), tracked)
             if node.op in ("reshape", "copy") or (spelling.kind == "view" and node.op != "take"):
                 twin = (source.memory, source.memory.value)
         if twin is None and node.op != "empty":
             self._count(node, operands)
-        return Proxy.of(Memory(node, self.device, twin=twin), (), _result_order(node, operands), tracked)
+        value = casts.detach(node) if self._is_paused and operands and node.op != "empty" else node
+        return Proxy.of(Memory(value, self.device, twin=twin), (), order, tracked)
 
 
 def _convert(item: Any, proxies: list[Proxy]) -> Any:
