@@ -44,7 +44,10 @@ class Sizes:
     def read(self, number: Number) -> Any:
         """The number's value, guarded. It stays a run-time value for the kernel."""
         value = self.hint(number)
-        self.holds("eq", number, value)
+        # NaN is the one value that doesn't equal itself.
+        self.holds("eq", number, value if value == value else number)
+        if isinstance(value, float) and value == 0:
+            self.holds("lt", expr.apply("reciprocal", number), 0)  # The sign of the zero.
         return value
 
     def pin(self, size: Size) -> int:

@@ -17,6 +17,7 @@ from ..graph.code import Code
 from ..graph.expr import Expr
 from ..steps import complex_numbers
 from . import captured, numbers
+from .outer import Survey
 from .proxy import Memory, Proxy
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -48,6 +49,8 @@ class Arguments:
         self.numbers: list[tuple[str, Expr]] = []
         self.names: dict[Expr, str] = {}
         self._proxies: list[Proxy] = []
+        self._outer: list[Any] = []  # The arguments and their types, which can lead to more code and values.
+        self._guarded: set[tuple[int, str]] = set()
 
     def require(self, condition: str) -> None:
         self.code.add(f"if not ({condition}): return MISS")
@@ -68,6 +71,10 @@ class Arguments:
                 self.require(f"type({variable}) is {self.code.constant(kind)}")
                 source = variable if kind is convert else f"{convert.__name__}({variable})"
                 return self.number(convert(value), source, name)
+            if kind is not int:
+                self.require(f"type({variable}) is {self.code.constant(kind)} and {variable} == {convert(value)}")
+                return convert(value)
+        self._outer.append(kind)
         if isinstance(value, list | tuple):
             self.require(f"type({variable}) is {self.code.constant(kind)} and len({variable}) == {len(value)}")
             parts = [
@@ -89,12 +96,17 @@ class Arguments:
                 fields[key] = self.visit(getattr(value, key), part, f"{name}_{key}")
             return kind(**fields)
         self.require(captured.condition(self.code, value, variable, f"the argument {name}"))
-        self.require_captured(value)
+        self._outer.append(value)
         return value
 
-    def require_captured(self, function: Any) -> None:
-        for reference in captured.references([function]):
-            self.require(captured.condition(self.code, reference.value, reference.source(self.code), reference.label))
+    def require_captured(self, function: Any) -> Survey:
+        """Check what the function and the visited arguments read from outside, unless it is checked already."""
+        code, survey = self.code, Survey([function, *self._outer])
+        for place, reference in survey.references.items():
+            if place not in self._guarded:
+                self._guarded.add(place)
+                self.require(captured.condition(code, reference.value, reference.source(code), reference.label))
+        return survey
 
     def number(self, value: float, source: str, name: str) -> Any:
         symbol = sizes.current().new(value)

@@ -1,51 +1,49 @@
-"""Guards on what a function takes from outside its arguments: globals, closures and their attributes."""
+"""Guards on what a function takes from outside its arguments: globals, closures, attributes and PyTorch's modes."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import dis
 import enum
 import functools
 import numbers
-import sys
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from ..graph.chain import UnsupportedError
 from ..graph.code import Code
+from .outer import CALLABLES, Reference, Survey, is_mutable, is_users, parts, plain_function
 
-_TRUSTED = {"torch", "fusechain", "numpy", *sys.stdlib_module_names}
 _SINGLETONS = (type(None), type(Ellipsis), bool, enum.Enum, torch.dtype, torch.memory_format)
-_CALLABLES = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.ModuleType, type)
+# PyTorch's functions that tell a mode, and those that tell it for a kind of device.
+_MODES = (
+    "is_grad_enabled",
+    "is_inference_mode_enabled",
+    "get_default_dtype",
+    "are_deterministic_algorithms_enabled",
+    "get_float32_matmul_precision",
+)
+_DEVICE_MODES: dict[Callable[[str], Any], set[str]] = {
+    torch.is_autocast_enabled: {"is_autocast_enabled", "is_autocast_cpu_enabled"},
+    torch.get_autocast_dtype: {"get_autocast_dtype", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype"},
+}
 
 
 def is_choice(value: Any) -> bool:
     return isinstance(value, _SINGLETONS)
 
 
+def _is_frozen(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value)) and value.__dataclass_params__.frozen
+
+
 def is_constant(value: Any) -> bool:
-    if isinstance(value, tuple | list | frozenset | set):
-        return all(map(is_constant, value))
-    if isinstance(value, dict):
-        return is_constant(list(value.items()))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
-        return value.__dataclass_params__.frozen and is_constant(fields)  # type: ignore[attr-defined]
+    if isinstance(value, tuple | list | frozenset | set | dict) or _is_frozen(value):
+        return all(map(is_constant, parts(value)))
     return is_choice(value) or isinstance(value, numbers.Number | str | slice | range | torch.device)
-
-
-def plain_function(function: Any) -> Any:
-    """The function inside a module that holds nothing else. transformers wraps its RoPE so, to swap in hub kernels."""
-    if not isinstance(function, torch.nn.Module) or vars(function).keys() != vars(torch.nn.Module()).keys():
-        return function
-    held = [cell.cell_contents for cell in getattr(function.forward, "__closure__", None) or ()]
-    inside = [item for item in held if isinstance(item, types.FunctionType)]
-    is_bare = not [*function.parameters(), *function.buffers(), *function.children()]
-    return inside[0] if is_bare and len(inside) == 1 else function
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -55,86 +53,45 @@ def _same(a: Any, b: Any) -> bool:
 
 def condition(code: Code, value: Any, source: str, name: str) -> str:
     """A Python expression that holds while `source` still means `value`."""
-    if is_choice(value) or isinstance(plain_function(value), (*_CALLABLES, functools.partial)):
+    kind = type(value)
+    if is_choice(value) or kind is object or isinstance(plain_function(value), (*CALLABLES, functools.partial)):
         return f"{source} is {code.constant(value)}"
-    if type(value) in (int, str) or (dataclasses.is_dataclass(value) and is_constant(value)):
-        kind, same = code.constant(type(value)), code.constant(value)
-        return f"{source} is {same} or (type({source}) is {kind} and {source} == {same})"
-    if not is_constant(value):
+    if kind is types.MethodType and isinstance(value.__self__, type) and is_users(value.__func__):
+        return f"{source} == {code.constant(value)}"
+    if kind in (int, str):
+        same = code.constant(value)
+        return f"{source} is {same} or (type({source}) is {code.constant(kind)} and {source} == {same})"
+    if is_constant(value) and not _is_frozen(value):
+        same = code.constant(copy.deepcopy(value))  # An immutable value is its own copy.
+        return f"{source} is {same} or {code.constant(_same)}({source}, {same})"
+    checks = [f"type({source}) is {code.constant(kind)}"]
+    if _is_frozen(value):
+        held = {f".{field.name}": getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif kind is dict:
+        checks.append(f"list({source}) == {code.constant(list(value))}")
+        held = {f"[{code.constant(key)}]": part for key, part in value.items()}
+    elif kind is list or isinstance(value, tuple):
+        checks.append(f"len({source}) == {len(value)}")
+        held = {f"[{place}]": part for place, part in enumerate(value)}
+    else:
         raise UnsupportedError(
-            f"{name} is a {type(value).__name__}, which could change unnoticed between calls; "
+            f"{name} is a {kind.__name__}, which could change unnoticed between calls; "
             "pass its tensors and numbers as arguments"
         )
-    same = code.constant(copy.deepcopy(value))  # An immutable value is its own copy.
-    return f"{source} is {same} or {code.constant(_same)}({source}, {same})"
+    checks += [f"({condition(code, part, source + path, f'an item of {name}')})" for path, part in held.items()]
+    equal = " and ".join(checks)
+    return equal if is_mutable(value) else f"{source} is {code.constant(value)} or ({equal})"
 
 
-class Reference(NamedTuple):
-    """A value that a function reads from outside: a key of its globals, or an attribute of anything else."""
-
-    holder: Any
-    key: str
-    label: str
-
-    @property
-    def value(self) -> Any:
-        return self.holder[self.key] if isinstance(self.holder, dict) else getattr(self.holder, self.key)
-
-    def source(self, code: Code) -> str:
-        holder = code.constant(self.holder)
-        return (
-            f"{holder}.get({self.key!r})" if isinstance(self.holder, dict) else f"getattr({holder}, {self.key!r}, None)"
-        )
+def mode_conditions(code: Code, names: Collection[str]) -> Iterator[str]:
+    """Expressions that hold while those of PyTorch's modes that `names` ask for stay as they are."""
+    for mode in (getattr(torch, name) for name in _MODES if name in names):
+        yield f"{code.constant(mode)}() == {code.constant(mode())}"
+    for mode, spellings in _DEVICE_MODES.items():
+        if not spellings.isdisjoint(names):
+            yield from (f"{code.constant(mode)}({kind!r}) is {code.constant(mode(kind))}" for kind in ("cpu", "cuda"))
 
 
-def references(values: Iterable[Any]) -> list[Reference]:
-    """All that the functions among `values`, and the functions that those name, read from outside."""
-    found: dict[tuple[int, str], Reference] = {}
-    waiting, seen = list(values), set()
-    while waiting:
-        function = plain_function(waiting.pop())
-        if isinstance(function, functools.partial):
-            waiting += [function.func, *function.args, *function.keywords.values()]
-            found |= {
-                (id(function), key): Reference(function, key, f"what {function} holds") for key in ("args", "keywords")
-            }
-        elif isinstance(function, types.FunctionType) and function not in seen:
-            seen.add(function)
-            own = [] if _is_trusted(function.__globals__.get("__name__")) else list(_read_by(function))
-            found |= {(id(reference.holder), reference.key): reference for reference in own}
-            waiting += [getattr(function, "__wrapped__", None), *(reference.value for reference in own)]
-    return list(found.values())
-
-
-def _read_by(function: types.FunctionType) -> Iterator[Reference]:
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-    for is_global, name, *attributes in dict.fromkeys(_names(function.__code__)):
-        if name not in (function.__globals__ if is_global else cells):
-            continue
-        place: tuple[Any, str] = (function.__globals__, name) if is_global else (cells[name], "cell_contents")
-        for attribute in [*attributes, ""]:
-            yield (reference := Reference(*place, f"{name}, which {function.__name__} uses,"))
-            value = reference.value
-            owner = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
-            if not (isinstance(value, _CALLABLES) and hasattr(value, attribute)) or _is_trusted(owner):
-                break
-            name, place = f"{name}.{attribute}", (value, attribute)
-
-
-def _is_trusted(module: str | None) -> bool:
-    return module != "__main__" and (module or "").partition(".")[0] in _TRUSTED
-
-
-def _names(code: types.CodeType) -> Iterator[tuple[Any, ...]]:
-    """Whether it is a global, the name, and the attributes that follow, for each outer name that the code loads."""
-    reference: tuple[Any, ...] = ()
-    for instruction in dis.get_instructions(code):
-        if reference and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            reference += (instruction.argval,)
-        elif instruction.opname != "EXTENDED_ARG":
-            yield from [reference] if reference else []
-            is_outer = instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
-            reference = (instruction.opname == "LOAD_GLOBAL", instruction.argval) if is_outer else ()
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+def references(values: Sequence[Any]) -> list[Reference]:
+    """All that a function, given first, and its arguments read from outside."""
+    return list(Survey(values).references.values())

@@ -72,8 +72,17 @@ def _trace(
     try:
         arguments = Arguments(Code(RESERVED), device, merge=merge)
         args, kwargs = _stand_ins(function, args, kwargs, arguments)
+        survey = arguments.require_captured(function)
         with Tracer(device) as tracer:
             returned = function(*args, **kwargs)
+        if survey.has_user_code:
+            survey = arguments.require_captured(function)  # The call may have imported modules.
+        # The named operations take their dtypes from their floating operands.
+        is_named = not survey.has_user_code and str(function.__module__).startswith("fusechain.")
+        has_floats = any(operand.node.dtype.is_floating_point for operand in arguments.operands)
+        modes = survey.names if is_named and has_floats else {*survey.names, "get_default_dtype"}
+        for condition in captured.mode_conditions(arguments.code, modes):
+            arguments.require(condition)
         if tracer.reads_autocast:
             enabled = torch.is_autocast_enabled
             arguments.require(f"{arguments.code.constant(enabled)}('cuda') is {enabled('cuda')}")
@@ -108,7 +117,6 @@ def _stand_ins(
             new_kwargs[name] = arguments.number(default, repr(default), name)
         elif not (captured.is_choice(default) or type(default) in (int, str)):
             new_kwargs[name] = arguments.visit(default, code.constant(default), name)
-    arguments.require_captured(function)
     return new_args, new_kwargs
 
 

@@ -1,0 +1,203 @@
+"""Find, from its bytecode, what a function reads outside its arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import dis
+import functools
+import importlib.util
+import inspect
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..graph.code import Code
+
+_TRUSTED = {"torch", "fusechain", "numpy", *sys.stdlib_module_names}
+_NAMESPACES = (types.ModuleType, type)
+CALLABLES = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, property, *_NAMESPACES)
+_FIXED = (type(None), int, float, str, torch.dtype, torch.Tensor, *CALLABLES)
+_NEVER_TRACED = {"__repr__", "__del__", "__annotate_func__"}
+_GENERATED = {"__init__", "__eq__", "__hash__", "__setattr__", "__delattr__"}
+
+
+def plain_function(function: Any) -> Any:
+    """The function inside a module that holds nothing else. transformers wraps its RoPE so, to swap in hub kernels."""
+    if not isinstance(function, torch.nn.Module) or vars(function).keys() != vars(torch.nn.Module()).keys():
+        return function
+    held = [cell.cell_contents for cell in getattr(function.forward, "__closure__", None) or ()]
+    inside = [item for item in held if isinstance(item, types.FunctionType)]
+    is_bare = not [*function.parameters(), *function.buffers(), *function.children()]
+    return inside[0] if is_bare and len(inside) == 1 else function
+
+
+def is_users(value: Any) -> bool:
+    """Whether a function, class or module comes from outside PyTorch, NumPy, Python and this library."""
+    if isinstance(value, types.FunctionType):
+        module = value.__globals__.get("__name__")
+    else:
+        module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+    return module == "__main__" or (module or "").partition(".")[0] not in _TRUSTED
+
+
+def parts(value: Any) -> list[Any]:
+    """What a container or a dataclass holds."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    return list(value) if isinstance(value, tuple | list | frozenset | set) else []
+
+
+def is_mutable(value: Any) -> bool:
+    return isinstance(value, list | dict | set) or any(map(is_mutable, parts(value)))
+
+
+class Reference(NamedTuple):
+    """A value that a function reads from outside: a key of its globals, or an attribute of anything else."""
+
+    holder: Any
+    key: str
+    label: str
+
+    @property
+    def value(self) -> Any:
+        return self.holder[self.key] if isinstance(self.holder, dict) else getattr(self.holder, self.key)
+
+    def source(self, code: Code) -> str:
+        holder = code.constant(self.holder)
+        return (
+            f"{holder}.get({self.key!r})" if isinstance(self.holder, dict) else f"getattr({holder}, {self.key!r}, None)"
+        )
+
+
+class Survey:
+    """All that a call can reach from `values`: the function that is called, then its arguments.
+
+    A class or a module that is handed around can be read anywhere. So each of its attributes counts as read if any of
+    the user's code mentions that name.
+    """
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.references: dict[tuple[int, str], Reference] = {}
+        self.names = {"forward"}  # PyTorch calls it.
+        self.has_user_code = False
+        self._called = inspect.unwrap(values[0])
+        while isinstance(self._called, functools.partial):
+            self._called = inspect.unwrap(self._called.func)
+        self._seen: dict[int, Any] = {}
+        self._waiting = list(values)
+        self._attributes: list[tuple[Any, str, Any]] = []
+        while self._waiting:
+            while self._waiting:
+                self._visit(plain_function(self._waiting.pop()))
+            self._read_attributes()
+
+    def _add(self, holder: Any, key: str, label: str) -> Any:
+        return self.references.setdefault((id(holder), key), Reference(holder, key, label)).value
+
+    def _visit(self, value: Any) -> None:
+        if id(value) in self._seen or isinstance(value, torch.Tensor):
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, str):
+            self.names.add(value)
+        elif isinstance(value, types.BuiltinFunctionType):
+            self.names.add(value.__name__)
+        elif isinstance(value, functools.partial):
+            held = [self._add(value, key, f"what {value} holds") for key in ("args", "keywords")]
+            self._waiting += [value.func, *held]
+        elif isinstance(value, types.MethodType | staticmethod | classmethod):
+            self._waiting += [value.__func__, getattr(value, "__self__", None)]
+        elif isinstance(value, property | functools.cached_property):
+            self._waiting.append(value.fget if isinstance(value, property) else value.func)
+        elif isinstance(value, types.FunctionType):
+            self._waiting.append(getattr(value, "__wrapped__", None))
+            if is_users(value):
+                self._read_function(value)
+        elif isinstance(value, _NAMESPACES):
+            owners = filter(is_users, value.__mro__ if isinstance(value, type) else [value])
+            self._attributes += [(value, *item) for owner in owners for item in vars(owner).items()]
+        else:
+            self._waiting += [type(value), *parts(value)]
+
+    def _read_attributes(self) -> None:
+        for holder, key, item in self._attributes:
+            is_special = key.startswith("__") and key.endswith("__")
+            if not (_is_special_method(holder, key, item) if is_special else key in self.names):
+                continue
+            if id(item) not in self._seen and not isinstance(item, torch.Tensor):
+                self._waiting.append(item)
+            # The tracer refuses a tensor where it is used. Other descriptors stand for an instance's fields.
+            is_method = isinstance(item, (*CALLABLES, staticmethod, classmethod))
+            if is_method or not (isinstance(item, torch.Tensor) or hasattr(type(item), "__get__")):
+                self._add(holder, key, f"{holder.__name__}.{key}")
+
+    def _read_function(self, function: types.FunctionType) -> None:
+        self.has_user_code = True
+        for key in ("__defaults__", "__kwdefaults__"):
+            defaults = getattr(function, key) or ()
+            items = list(defaults.values() if isinstance(defaults, dict) else defaults)
+            self._waiting += items
+            # The called function's own defaults are checked as its arguments.
+            if function is not self._called and not all(isinstance(item, _FIXED) for item in items):
+                self._add(function, key, f"a default argument of {function.__name__}")
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        for code in _codes(function.__code__):
+            self.names |= {*code.co_names, *(item for item in code.co_consts if isinstance(item, str))}
+            self._waiting += _imports(code, function.__globals__.get("__package__"))
+            for is_global, name, *attributes in dict.fromkeys(_loads(code)):
+                if name in (function.__globals__ if is_global else cells):
+                    place = (function.__globals__, name) if is_global else (cells[name], "cell_contents")
+                    self._read_path(place, name, attributes, function.__name__)
+
+    def _read_path(self, place: tuple[Any, str], name: str, attributes: list[str], reader: str) -> None:
+        value = self._add(*place, f"{name}, which {reader} uses,")
+        for attribute in attributes:
+            if not (isinstance(value, CALLABLES) and hasattr(value, attribute) and is_users(value)):
+                break
+            name = f"{name}.{attribute}"
+            value = self._add(value, attribute, f"{name}, which {reader} uses,")
+        self._waiting.append(value)
+
+
+def _is_special_method(holder: Any, key: str, item: Any) -> bool:
+    """Whether Python may call it without any code naming it. The methods that `dataclass` writes read only fields."""
+    if not (isinstance(holder, type) and isinstance(item, types.FunctionType)) or key in _NEVER_TRACED:
+        return False
+    return not (dataclasses.is_dataclass(holder) and item.__code__.co_filename == "<string>" and key in _GENERATED)
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return [instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG"]
+
+
+def _imports(code: types.CodeType, package: str | None) -> Iterator[Any]:
+    """The modules that the code imports, as far as they are loaded."""
+    instructions = _instructions(code)
+    for level, instruction in zip(instructions, instructions[2:]):
+        if instruction.opname == "IMPORT_NAME" and (package or not level.argval):
+            name = importlib.util.resolve_name("." * level.argval + instruction.argval, package)
+            yield from (sys.modules.get(name), sys.modules.get(name.partition(".")[0]))
+
+
+def _loads(code: types.CodeType) -> Iterator[tuple[Any, ...]]:
+    """Whether it is a global, the name, and the attributes that follow, for each outer name that the code loads."""
+    path: tuple[Any, ...] = ()
+    for instruction in _instructions(code):
+        if path and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            path += (instruction.argval,)
+        else:
+            yield from [path] if path else []
+            is_outer = instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
+            path = (instruction.opname == "LOAD_GLOBAL", instruction.argval) if is_outer else ()
