@@ -13,7 +13,7 @@ from ..graph import expr, sizes
 from ..graph.chain import Node, Shape, UnsupportedError
 from ..graph.expr import Size
 from .activations import sigmoid
-from .arithmetic import mul
+from .arithmetic import equal, mul, where
 from .casts import bitcast, cast, rounded
 from .reductions import reduce, total
 from .step import (
@@ -89,6 +89,9 @@ def zeros(shape: Shape, dtype: torch.dtype) -> Node:
 
 
 def _view_gradient(g: Node, y: Node, x: Node) -> tuple[Node]:
+    if y.op == "slice" and y.shape[axis := y.attrs[0]] == 1 and isinstance(size := x.shape[axis], int) and size > 16:
+        # Cutting a long axis around single columns would multiply the kernel's pieces.
+        return (where(equal(Node("iota", (), x.shape, torch.int64, (axis,)), y.attrs[1]), g, 0),)
     return (write_through(y, zeros(x.shape, g.dtype), g),)
 
 

@@ -52,7 +52,7 @@ class Tracer(TorchFunctionMode):
             args = (kwargs.pop("input"),)
         destination = args[0] if spelling.kind == "update" or kwargs.pop("inplace", False) else kwargs.pop("out", None)
         if "on_host" in (getattr(spelling.build, "__kwdefaults__", None) or ()):
-            kwargs["on_host"] = kwargs.get("device") is None
+            kwargs["on_host"] = kwargs.get("device") is None and not any(type(a) is torch.device for a in args)
         kwargs = {_SYNONYMS.get(key, key): item for key, item in kwargs.items() if self._matters(key, item)}
         operands = _convert(tuple(item for item in args if self._matters("", item)), proxies)
         options = {key: _convert(item, proxies) for key, item in kwargs.items()}
