@@ -39,7 +39,9 @@ def dtensors(mesh):
         assert communication.get_total_counts() == 0
         found = compare(mesh, fc.add_rms_norm, [x, r, w], [Shard(axis), Shard(axis), Replicate()], Shard(axis))
         assert found[2].placements == (Partial(),)
-        assert axis or found[0].placements == found[1].placements == (Shard(0),)  # PyTorch 2.11 gathers an uneven .grad.
+        assert axis or found[0].placements == found[1].placements == (
+            Shard(0),
+        )  # PyTorch 2.11 gathers an uneven .grad.
         compare(mesh, fc.ada_layer_norm, [x, scale, w], [Shard(axis), Replicate(), None], Shard(axis))
         q, tables = x.view(4, 7, 4, 8), fc.rope_tables(7, 8)
         compare(mesh, fc.rope, [q, q, *tables], [Shard(axis + 1), Shard(axis + 1), None, None], Shard(axis + 1))
@@ -67,6 +69,47 @@ def dtensors(mesh):
         fc.rms_norm(distribute_tensor(x, mesh, [Shard(2)]))
 
 
+def check_parts(mesh, function, shapes, axis, expected):
+    """Without gradients, each rank holds its own part of each result. Operands that are all divided stay put."""
+    inputs = [torch.randn(shape) for shape in shapes]
+    parts = [distribute_tensor(x, mesh, [Shard(axis)], src_data_rank=None) if x.ndim > 1 else x for x in inputs]
+    with torch.distributed.tensor.debug.CommDebugMode() as communication:
+        ours = tensors(function(*parts))
+    assert [y.placements[0] for y in ours] == expected
+    assert (
+        Replicate() in expected
+        or any(x.shape[axis] == 1 for x in inputs if x.ndim > 1)
+        or communication.get_total_counts() == 0
+    )
+    with fc.unfused():
+        theirs = [
+            distribute_tensor(y, mesh, [p], src_data_rank=None) for y, p in zip(tensors(function(*inputs)), expected)
+        ]
+    assert [y.shape for y in ours] == [y.shape for y in theirs]
+    assert_agrees([y.to_local() for y in ours], [y.to_local() for y in theirs])
+
+
+def uses_of_sizes(mesh):
+    whole, rows, heads, tables = [Replicate()], [Shard(0)], [Shard(2)], fc.rope_tables(3, 8)
+    branch = fc.fuse(lambda x: x * 2 if x.shape[0] > 2 else x * 3)
+    for count, expected in ((8, rows), (4, whole), (5, whole), (6, rows)):  # One plan serves them all.
+        check_parts(mesh, branch, [(count, 8)], 0, expected)
+    check_parts(mesh, fc.fuse(lambda x: x.unflatten(0, (2, -1)) * 2), [(8, 8)], 0, whole)
+    fours = fc.fuse(lambda x: x.unflatten(0, (-1, 4)) * 2)
+    check_parts(mesh, fours, [(8, 8)], 0, rows)
+    check_parts(mesh, fours, [(12, 8)], 0, whole)
+    check_parts(mesh, fc.fuse(lambda x: x.squeeze() * 2), [(3, 2, 8)], 0, whole)
+    view = fc.fuse(lambda x, shape: x.view(shape) * 2)
+    check_parts(mesh, lambda x: view(x, (4, 3, 2, 4)), [(4, 3, 8)], 0, whole)
+    check_parts(mesh, fc.fuse(lambda x: (x * 2, torch.ones_like(x))), [(4, 8)], 0, rows * 2)
+    check_parts(mesh, fc.fuse(lambda x, w: (x * 2, w.expand_as(x) * 2)), [(4, 8), (8,)], 0, rows * 2)
+    check_parts(mesh, fc.ada_rms_norm, [(4, 6, 8), (4, 1, 8), (8,)], 1, [Shard(1)])
+    for count, expected in ((1, heads + whole), (2, heads * 2)):
+        check_parts(mesh, lambda q, k: fc.rope(q, k, *tables), [(2, 3, 4, 8), (2, 3, count, 8)], 2, expected)
+    by_heads = fc.fuse(lambda q, cos, sin: fc.rope(q, None, cos, sin)[0] / q.shape[2])
+    check_parts(mesh, lambda q: by_heads(q, *tables), [(2, 3, 4, 8)], 2, whole)
+
+
 def data_parallel(mesh):
     model = torch.nn.Sequential(torch.nn.Linear(16, 64), fc.nn.RMSNorm(64), fc.nn.SwiGLU(), fc.nn.LayerNorm(32))
     x, ddp, fsdp = torch.randn(2, 5, 16), copy.deepcopy(model), copy.deepcopy(model)
@@ -89,6 +132,7 @@ def work(rank, store):
         assert (driver.target_of(torch.device("cpu")) is not None) == with_kernels
         torch.manual_seed(0)
         dtensors(mesh)
+        uses_of_sizes(mesh)
         data_parallel(mesh)
         kernels.install(pytest.MonkeyPatch())
     assert len(kernels.loaded) > 10

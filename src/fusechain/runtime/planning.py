@@ -57,8 +57,9 @@ def sharded(traced: Trace, call: Callable[..., Any]) -> Prepared:
 
     writer = _checked(traced)
     shapes = [list(leaf.shape) for leaf in leaves(traced.result) if isinstance(leaf, Node)]
-    run = traced.code.constant(Sharded(call, traced))
-    return Prepared(writer.finish(f"{run}({_inputs(traced)}, map(tuple, {shapes}), args, kwargs)"), traced)
+    run = Sharded(call, traced)
+    arguments = f"{_inputs(traced)}, {run.symbols}, map(tuple, {shapes}), args, kwargs"
+    return Prepared(writer.finish(f"{traced.code.constant(run)}({arguments})"), traced)
 
 
 def _checked(traced: Trace) -> PlanWriter:

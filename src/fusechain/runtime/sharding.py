@@ -3,31 +3,54 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 
+from ..graph import expr
 from ..graph.chain import Node, UnsupportedError
+from ..graph.expr import Expr
+from ..tracing.arguments import _hint
 from ..tracing.axes import Axes, Place
-from ..tracing.trace import Trace, leaves, map_leaves
+from ..tracing.trace import Trace, leaves, map_leaves, trace
+from . import torch_internals
 
 
 class Sharded:
-    def __init__(self, call: Callable[..., Any], traced: Trace) -> None:
+    LIMIT = 1024  # Of remembered verdicts. Each set of sizes and numbers has its own.
+
+    def __init__(self, call: Any, traced: Trace) -> None:
         self.call, self.chain, self.axes = call, traced.chain, Axes(traced)
         self.results = [leaf for leaf in leaves(traced.result) if isinstance(leaf, Node)]
+        given = (*(node.shape for node in self.chain.inputs), *(size for _, size in traced.numbers))
+        self.symbols = list(dict.fromkeys(expr.symbols(given)))
+        self._verdicts: dict[Any, bool] = {}
 
-    def __call__(self, tensors: Sequence[Tensor], shapes: Sequence[Any], args: Any, kwargs: Any) -> Any:
-        """`tensors` are the chain's inputs, and `shapes` the whole shapes of its results."""
+    def __call__(
+        self, tensors: Sequence[Tensor], numbers: Sequence[Any], shapes: Iterable[Any], args: Any, kwargs: Any
+    ) -> Any:
+        """`tensors` are the chain's inputs, `numbers` the values of `symbols`, and `shapes` its whole results'."""
         meshes = {tensor.device_mesh: None for tensor in tensors if isinstance(tensor, DTensor)}
         if len(meshes) > 1:
             raise ValueError(f"{self.chain.name} got DTensors on different meshes; move them to one")
         mesh = next(iter(meshes))
         spread = [x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, run_check=False) for x in tensors]
         splits = [self._splits(spread, dim) for dim in range(mesh.ndim)]
+        values = dict(zip(self.symbols, map(_hint, numbers)))
+        key = (*values.values(), mesh.shape, *map(frozenset, splits))
+        if (can_split := self._verdicts.get(key)) is None:
+            can_split = not any(splits) or all(
+                self._runs_on_part(tensors, values, shares, (args, kwargs))
+                for shares in self._shares(values, splits, mesh.shape)
+            )
+            if len(self._verdicts) >= self.LIMIT:
+                self._verdicts.clear()
+            self._verdicts[key] = can_split
+        splits = splits if can_split else [set() for _ in splits]
 
         def placements(node: Node, otherwise: Callable[[], Placement] = Replicate) -> list[Placement]:
             places = [self.axes.places(node, split) for split in splits]
@@ -35,16 +58,18 @@ class Sharded:
                 Shard(own[0]) if own else otherwise() if split else Replicate() for own, split in zip(places, splits)
             ]
 
-        local: dict[int, list[Tensor]] = {}
-        for node, given, tensor in zip(self.chain.inputs, tensors, spread):
-            if list(tensor.placements) != placements(node):
+        local = []
+        for node, tensor in zip(self.chain.inputs, spread):
+            moves = list(tensor.placements) != placements(node)
+            if moves:
                 if node in self.chain.written:
                     raise UnsupportedError(f"{node.attrs[0]} is written, so it must be placed as {placements(node)}")
                 tensor = tensor.redistribute(mesh, placements(node))
             # What every rank holds whole, such as a weight, gets only that rank's rows' share of its gradient.
-            local.setdefault(id(given), []).append(tensor.to_local(grad_placements=placements(node, Partial)))
-        parts = {key: itertools.cycle(found) for key, found in local.items()}  # A tensor may be passed twice.
-        args, kwargs = map_leaves(lambda leaf: next(parts[id(leaf)]) if id(leaf) in parts else leaf, (args, kwargs))
+            part = tensor.to_local(grad_placements=placements(node, Partial))
+            # PyTorch 2.11 leaves padding in an uneven axis that it gathers, which `view` would refuse.
+            local.append(part.contiguous() if moves and tensor.is_contiguous() else part)
+        args, kwargs = _replaced((args, kwargs), tensors, local)
         described = zip(self.results, shapes)
 
         def whole(leaf: Any) -> Any:
@@ -53,9 +78,50 @@ class Sharded:
             node, shape = next(described)
             if node in self.chain.inputs:
                 return tensors[self.chain.inputs.index(node)]
-            return DTensor.from_local(leaf, mesh, placements(node), shape=shape, stride=_strides(shape, leaf))
+            placed = placements(node)
+            # Under torch.compile, the comparison would guard on the sizes.
+            assert torch.compiler.is_compiling() or leaf.shape == _local_shape(shape, mesh, placed), (
+                f"{self.chain.name} made a part of shape {list(leaf.shape)} for {list(shape)} placed as {placed}"
+            )
+            order = sorted(range(leaf.ndim), key=lambda axis: (-leaf.stride()[axis], axis))
+            return DTensor.from_local(leaf, mesh, placed, shape=shape, stride=_strides(shape, order))
 
         return map_leaves(whole, self.call(*args, **kwargs))
+
+    def _shares(
+        self, values: Mapping[Expr, Any], splits: Sequence[set[Place]], counts: Sequence[int]
+    ) -> list[dict[Place, Fraction]]:
+        """Each different part that a rank gets, as its shares of the divided axes."""
+        whole = {
+            axis: size
+            for node in self.chain.inputs
+            for own, size in enumerate(expr.substitute(node.shape, values))
+            if size and (axis := self.axes.find(node, own)) in set().union(*splits)
+        }
+        parts = {tuple(whole.values())}
+        for split, count in zip(splits, counts):
+            parts = {
+                tuple(_chunk(size, count, rank) if axis in split else size for axis, size in zip(whole, part))
+                for part in parts
+                for rank in range(count)
+            }
+        return [{axis: Fraction(size, whole[axis]) for axis, size in zip(whole, part)} for part in parts]
+
+    def _runs_on_part(
+        self, tensors: Sequence[Tensor], values: Mapping[Expr, Any], shares: Mapping[Place, Fraction], arguments: Any
+    ) -> bool:
+        """Trace the function on a part's sizes. Guards can't tell, as a static size, such as the heads, has none."""
+        parts, device = [], tensors[0].device
+        with torch_internals.without_dispatch_modes():
+            for node, tensor in zip(self.chain.inputs, tensors):
+                shape = [int(size) for size in self.axes.shape(node, values, shares)]
+                part = torch.empty_strided(shape, _strides(shape, node.attrs[1]), dtype=node.dtype, device="meta")
+                parts.append(part.requires_grad_(tensor.requires_grad))
+            args, kwargs = _replaced(arguments, tensors, parts)
+            try:
+                return self.axes.is_part(trace(self.call.fused.function, args, kwargs, device), values, shares)
+            except Exception:  # The function may refuse these sizes with any error.
+                return False
 
     def _splits(self, tensors: Sequence[DTensor], mesh_dim: int) -> set[Place]:
         """The axes that this dimension of the mesh divides, such as q's heads and k's. Any others are gathered."""
@@ -69,6 +135,8 @@ class Sharded:
                     f"{node.attrs[0]} is sharded on its last axis, but {self.chain.name} needs whole rows; "
                     "shard a leading axis, or redistribute it first"
                 )
+            if node.shape[placement.dim] == 1:  # It may be broadcast, and then every rank needs it.
+                continue
             axis, is_even = (
                 self.axes.find(node, placement.dim),
                 tensor.shape[placement.dim] % tensor.device_mesh.size() == 0,
@@ -83,8 +151,30 @@ class Sharded:
         return splits if all(self.axes.places(node, splits) for node in divided) else set()
 
 
-def _strides(shape: Sequence[int], local: Tensor) -> tuple[int, ...]:
-    """Dense strides for `shape`, in the local tensor's order."""
-    order = sorted(range(local.ndim), key=lambda axis: (local.stride(axis), -axis))
+def _replaced(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
+    found: dict[int, list[Tensor]] = {}
+    for tensor, part in zip(old, new):
+        found.setdefault(id(tensor), []).append(part)
+    parts = {key: itertools.cycle(own) for key, own in found.items()}  # A tensor may be passed twice.
+    return map_leaves(lambda leaf: next(parts[id(leaf)]) if id(leaf) in parts else leaf, tree)
+
+
+def _chunk(size: int, count: int, rank: int) -> int:
+    """How much of an axis a rank gets. The last ones may get less, or nothing."""
+    step = -(-size // count)
+    return max(0, min(step, size - step * rank))
+
+
+def _local_shape(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> tuple[int, ...]:
+    sizes = list(shape)
+    for placement, count, rank in zip(placements, mesh.shape, mesh.get_coordinate() or ()):
+        if isinstance(placement, Shard):
+            sizes[placement.dim] = _chunk(sizes[placement.dim], count, rank)
+    return tuple(sizes)
+
+
+def _strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """Dense strides for `shape`. `order` lists its axes from the outermost to the innermost."""
+    order = order[::-1]
     steps = dict(zip(order, itertools.accumulate((shape[axis] for axis in order), lambda a, b: a * b, initial=1)))
-    return tuple(steps[axis] for axis in range(local.ndim))
+    return tuple(steps[axis] for axis in range(len(shape)))

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
 from ..graph import expr
 from ..graph.chain import Node, reshape_groups, topological
+from ..graph.expr import Expr
 from ..steps.reductions import COMBINE
 from .trace import Trace, leaves
 
@@ -12,13 +17,17 @@ Place = tuple[Node, int]
 
 class Axes:
     def __init__(self, traced: Trace) -> None:
+        self._traced = traced
         self._parents: dict[Place, Place] = {}
         self._whole: list[Place] = []  # Cut, joined, counted or reduced.
         self._regrouped: list[Place] = []  # Merged with the axes within them.
         results = leaves(traced.result)
-        nodes = topological([*traced.chain.nodes(), *(leaf for leaf in results if isinstance(leaf, Node))])
+        nodes, first_with = _nodes(traced), dict[Expr, Place]()
         for node in nodes:
             self._relate(node)
+            for axis, size in enumerate(node.shape):
+                if isinstance(size, Expr):
+                    self._join((node, axis), first_with.setdefault(size, (node, axis)))
         for store in traced.chain.stores:
             self._join_all(store.target, store.value)
         # A size that the function uses as a number would be a part's size.
@@ -41,6 +50,17 @@ class Axes:
 
     def can_divide(self, axis: Place, *, evenly: bool) -> bool:
         return all(self.find(*place) != axis for place in self._whole + ([] if evenly else self._regrouped))
+
+    def shape(self, node: Node, values: Mapping[Expr, Any], shares: Mapping[Place, Fraction]) -> tuple[Any, ...]:
+        """The shape of a part that has these shares of the divided axes. Its sizes needn't be whole numbers."""
+        sizes = expr.substitute(node.shape, values)
+        return tuple(size * shares.get(self.find(node, axis), 1) for axis, size in enumerate(sizes))
+
+    def is_part(self, part: Trace, values: Mapping[Expr, Any], shares: Mapping[Place, Fraction]) -> bool:
+        """Whether `part` takes the same steps with the same numbers, and only the divided axes shrink."""
+        steps: dict[Any, int] = {}
+        ours = _outline(self._traced, values, lambda node: self.shape(node, values, shares), steps)
+        return ours == _outline(part, part.values, lambda node: expr.substitute(node.shape, part.values), steps)
 
     def _join(self, a: Place, b: Place) -> None:
         if (first := self.find(*a)) != (second := self.find(*b)):
@@ -77,3 +97,28 @@ class Axes:
             skip = node.attrs if node.op in COMBINE else node.attrs[:1] if node.op in ("slice", "cat") else ()
             for operand in node.operands[: 1 if node.op == "refuse_gradient" else None]:
                 self._join_all(node, operand, skip)
+
+
+def _nodes(traced: Trace) -> list[Node]:
+    return topological([*traced.chain.nodes(), *(leaf for leaf in leaves(traced.result) if isinstance(leaf, Node))])
+
+
+def _outline(
+    traced: Trace, values: Mapping[Expr, Any], shape_of: Callable[[Node], Any], steps: dict[Any, int]
+) -> tuple[Any, ...]:
+    """What a trace stores and returns. Equal values get equal numbers in `steps`, whichever trace they are from."""
+    chain, found = traced.chain, dict[Node, int]()
+    slots = {node: slot for slot, node in enumerate((*chain.inputs, *chain.outputs))}
+    for node in _nodes(traced):
+        shape = shape_of(node)
+        # Whether a trace has such an idle step depends on layouts, and on which sizes are 1.
+        if node.op in ("reshape", "expand", "copy") and shape == shape_of(node.operands[0]):
+            found[node] = found[node.operands[0]]
+            continue
+        attrs = slots[node] if node in slots else repr(expr.substitute(node.attrs, values))
+        step = (node.op, attrs, shape, node.dtype, *(found[operand] for operand in node.operands))
+        found[node] = steps.setdefault(step, len(steps))
+    return (
+        [(found[store.target], found[store.value]) for store in chain.stores],
+        [found[x] if isinstance(x, Node) else repr(expr.substitute(x, values)) for x in leaves(traced.result)],
+    )
