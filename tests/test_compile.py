@@ -1,10 +1,13 @@
 """`torch.compile`, `torch.export` and CUDA graphs."""
 
+import contextlib
+import functools
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -138,6 +141,77 @@ def test_nothing_goes_stale_in_a_compiled_graph(monkeypatch):
         activation = chosen
         monkeypatch.setitem(globals(), "GAIN", gain)
         assert_same(compiled(x, shift), eager(function, x, shift))
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_compiled_code_follows_unfused(first, kernels):
+    backend, x = Counting("aot_eager"), randn(4, 8)
+    compiled = torch.compile(lambda x: fc.l2_norm(x), backend=backend, fullgraph=True)
+    for is_unfused in [first, not first] * 2:
+        kernels.clear()
+        with fc.unfused() if is_unfused else contextlib.nullcontext():
+            result = compiled(x)
+        assert len(kernels) == (not is_unfused)
+        assert_agrees(result, eager(fc.l2_norm, x))
+    assert len(backend.graphs) == 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, number: fc.add_residual(x, x, alpha=1 / np.sqrt(2)),
+        lambda x, number: fc.rms_norm(x, eps=np.float64(0.5)),
+        lambda x, number: fc.rms_norm(x * 2, eps=number) * 2,
+        lambda x, number: fc.rms_norm(x, x[:2], segments=(np.int64(1), np.int64(3))),
+    ],
+)
+def test_numpy_scalars_break_the_graph_and_keep_the_kernel(function, kernels):
+    compiled, x = torch.compile(function, backend="aot_eager"), randn(4, 8)
+    for number in np.array([0.5, 4.0]):
+        assert_same(compiled(x, number), function(x, number))
+    assert len(kernels) == 4
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="Pass a Python number"):
+        torch.compile(function, backend="aot_eager", fullgraph=True)(x, number)
+
+
+def test_a_graph_break_inside_a_call_leaves_nothing_stale(kernels):
+    split = fc.fuse(lambda x, parts, gain: (x * gain).chunk(parts, -1))
+    compiled, x = torch.compile(lambda x, parts: split(x, parts, np.float32(2)), backend="aot_eager"), randn(4, 8)
+    for parts in (2, 4, 2):
+        assert_same(compiled(x, parts), (x * 2).chunk(parts, -1))
+    assert len(kernels) == 3
+
+
+def times(gain):
+    return lambda x: x * gain
+
+
+FUNCTIONS = {
+    "lambdas": [lambda x: x + 1, lambda x: x - 1],
+    "closures": [times(2), times(4), times(0.5)],
+    "partials": [functools.partial(F.leaky_relu, negative_slope=slope) for slope in (0.5, 0.25, 0.125)],
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_as_arguments_and_as_captured_values(name):
+    activation, x = None, randn(4, 8)
+    given, captured = fc.fuse(lambda x, f: f(x) * 2), fc.fuse(lambda x: activation(x) * 2)
+    with_given = torch.compile(lambda x, f: given(x, f), backend="aot_eager", fullgraph=True)
+    with_captured = torch.compile(lambda x: captured(x), backend="aot_eager", fullgraph=True)
+    for stance in ("default", "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            for activation in FUNCTIONS[name]:
+                assert_same([with_given(x, activation), with_captured(x)], [activation(x) * 2] * 2)
+
+
+def test_captured_formats_and_strings_do_not_go_stale():
+    kind, how, x = None, None, randn(4, 128, dtype=FP32)
+    function = fc.fuse(lambda x: (fc.quantize(x, kind), F.gelu(x, approximate=how)))
+    compiled = torch.compile(lambda x: function(x), backend="aot_eager", fullgraph=True)
+    for kind, how in [(fc.FP8_BLOCK, "none"), (fc.NVFP4, "none"), (fc.NVFP4, "tanh")]:  # noqa: B007
+        assert_same(compiled(x), function(x))
 
 
 def test_modules_compile_without_recompiling_each_other():

@@ -24,7 +24,7 @@ from .planning import Prepared
 
 R = TypeVar("R")
 
-_UNFUSED = ContextVar("unfused", default=False)
+UNFUSED = ContextVar("unfused", default=False)
 
 
 def fuse(function: Callable[..., R]) -> Callable[..., R]:
@@ -33,7 +33,7 @@ def fuse(function: Callable[..., R]) -> Callable[..., R]:
     On other devices the function itself runs. It gains a keyword ``out``, for the caller's own result buffers.
     """
     fused = Fused(function)
-    plans, is_unfused = fused.plans, _UNFUSED.get
+    plans, is_unfused = fused.plans, UNFUSED.get
 
     def call(*args: Any, **kwargs: Any) -> R:
         if torch.compiler.is_dynamo_compiling():
@@ -61,11 +61,11 @@ def fuse(function: Callable[..., R]) -> Callable[..., R]:
 @contextlib.contextmanager
 def unfused() -> Iterator[None]:
     """Within this block, fused functions run as the plain PyTorch that they are."""
-    token = _UNFUSED.set(True)
+    token = UNFUSED.set(True)
     try:
         yield
     finally:
-        _UNFUSED.reset(token)
+        UNFUSED.reset(token)
 
 
 class Fused:
