@@ -185,7 +185,9 @@ def test_a_branch_on_a_mode(is_set, mode):
 
 
 @pytest.mark.usefixtures("restore_default_dtype")
-@pytest.mark.parametrize("function", [lambda x: x + torch.ones(2, device=x.device), lambda x: x.sqrt()])
+@pytest.mark.parametrize(
+    "function", [lambda x: x + torch.ones(2, device=x.device), lambda x: x.sqrt(), lambda x: x / 2]
+)
 def test_the_default_dtype(function):
     function, x = fc.fuse(function), tensor([[1, 2]], torch.int32)
     for dtype in (FP32, torch.float64, FP32):

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Re
 from ..graph import expr
 from ..graph.chain import Node, UnsupportedError
 from ..graph.expr import Expr
-from ..tracing.arguments import _hint
+from ..tracing.arguments import example_value
 from ..tracing.axes import Axes, Place
 from ..tracing.trace import Trace, leaves, map_leaves, trace
 from . import torch_internals
@@ -40,7 +40,7 @@ class Sharded:
         mesh = next(iter(meshes))
         spread = [x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, run_check=False) for x in tensors]
         splits = [self._splits(spread, dim) for dim in range(mesh.ndim)]
-        values = dict(zip(self.symbols, map(_hint, numbers)))
+        values = dict(zip(self.symbols, map(example_value, numbers)))
         key = (*values.values(), mesh.shape, *map(frozenset, splits))
         if (can_split := self._verdicts.get(key)) is None:
             can_split = not any(splits) or all(

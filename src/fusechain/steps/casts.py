@@ -77,6 +77,7 @@ def result_type(*operands: Operand) -> torch.dtype:
     nodes = [operand for operand in operands if isinstance(operand, Node)]
     numbers = [operand for operand in operands if not isinstance(operand, Node)]
     return _promote(
+        torch.get_default_dtype(),  # Part of the cache's key.
         frozenset(node.dtype for node in nodes if node.ndim),
         frozenset(node.dtype for node in nodes if not node.ndim),
         frozenset(bool if isinstance(item, bool) else float if expr.is_float(item) else int for item in numbers),
@@ -84,7 +85,9 @@ def result_type(*operands: Operand) -> torch.dtype:
 
 
 @functools.cache
-def _promote(tensors: frozenset[torch.dtype], scalars: frozenset[torch.dtype], numbers: frozenset[type]) -> torch.dtype:
+def _promote(
+    default: torch.dtype, tensors: frozenset[torch.dtype], scalars: frozenset[torch.dtype], numbers: frozenset[type]
+) -> torch.dtype:
     # Tensors with axes outrank those without, and those outrank Python numbers, within one kind of dtype.
     samples: list[Any] = [
         torch.empty(shape, dtype=functools.reduce(torch.promote_types, dtypes), device="cpu")

@@ -61,7 +61,7 @@ class Arguments:
         if isinstance(value, torch.Tensor):
             return self._tensor(value, variable, name)
         if isinstance(value, torch.SymInt):
-            return self.number(_hint(value), variable, name)
+            return self.number(example_value(value), variable, name)
         if isinstance(value, torch.SymFloat):
             return self.number(float(value), f"float({variable})", name)
         # An int in a sequence is a length or a size, so it is a run-time value. Any other int shapes the chain.
@@ -133,7 +133,7 @@ class Arguments:
         known, last = sizes.current(), tensor.ndim - 1 - is_complex
         # An index tensor's last axis counts tokens, and any other's counts columns.
         has_columns = tensor.dtype not in (torch.int32, torch.int64, torch.bool)
-        actual, strides = (tuple(map(_hint, values)) for values in (tensor.shape, tensor.stride()))
+        actual, strides = (tuple(map(example_value, values)) for values in (tensor.shape, tensor.stride()))
         shape = tuple(known.new(size, width=has_columns and axis >= last) for axis, size in enumerate(actual))
         order = memory_order(strides)
         node = buffer(name, shape, tensor.dtype, order)
@@ -151,7 +151,7 @@ def _real_pairs(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj())
 
 
-def _hint(size: Any) -> int:
+def example_value(size: Any) -> int:
     """The value of a size, without a guard if it is symbolic. One that depends on data is taken to be large."""
     if not isinstance(size, torch.SymInt):
         return size
