@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import DEVICE, randn
 
 import fusechain as fc
-from support import DEVICE, randn
 
 ROOT = Path(__file__).parent.parent
 BLOCKS = {
