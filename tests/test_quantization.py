@@ -157,3 +157,8 @@ def test_bad_formats():
     refused(ValueError, "x has 31 columns", fc.quantize, x[:, 1:], fc.NVFP4)
     with pytest.raises(ValueError, match="layout is 'swizzled'"):
         fc.MXFP8.with_layout("swizzled")
+
+
+def test_groups_that_blocks_do_not_divide_are_each_reduced_once(kernels):
+    check(fc.rms_norm, randn(3, 1280), randn(1280), group_size=320, quant=fc.FP8_BLOCK)
+    assert "\n        for " not in kernels[0].source

@@ -175,3 +175,8 @@ def test_bad_operands():
     refused(ValueError, "cover 12 columns, but q has 8", fc.rope_3d, video[..., :8], None, compact)
     refused(ValueError, r"must be \[batch", fc.rope_3d, video[0], None, compact)
     refused(ValueError, "cache has shape", fc.write_cache, q.clone(), tensor([0] * 5, torch.int64), k)
+
+
+def test_an_uneven_count_of_heads_stays_in_one_program():
+    source = fc.explain(fc.rope, randn(5, 28, 128), randn(5, 28, 128), *fc.rope_tables(5, 128, device=DEVICE)).source
+    assert "col = tl.arange(0, 64)" in source

@@ -28,6 +28,7 @@ Point = tuple[Index, ...]
 Conditions = tuple[Value, ...]
 
 MAX_PIECES = 256
+MAX_PICKED = 16
 
 
 @dataclass(frozen=True)
@@ -299,6 +300,13 @@ class _Lowering:
     def reduce(self, node: Node, point: Point, conditions: Conditions) -> Value:
         (source,), combine = node.operands, COMBINE[node.op].name
         point = _cleared(point, node.attrs)
+        for axis, (index, count) in enumerate(zip(point, node.shape)):
+            # No axis counts these groups, so every element would reduce its group again. Reduce each once, and pick.
+            is_divided = any(v.op == "quotient" and all(a.is_inner for a in v.axes) for v in index.values)
+            if is_divided and isinstance(count, int) and count <= MAX_PICKED:
+                groups = [(*point[:axis], Index(offset=group), *point[axis + 1 :]) for group in range(count)]
+                before = [self.compare("lt", index, stop) for stop in range(1, count)]
+                return self.select(before, [self.value(node, group, conditions) for group in groups])
         taken = axes_of([*conditions, *(value for index in point for value in index.values)])
         # Pieces of the same shape are joined first, since each reduction costs an exchange between threads.
         by_shape: dict[tuple[Axis, ...], Value] = {}

@@ -116,9 +116,10 @@ class _Tiler:
         for axis in self.axes:
             is_free = all(axis in v.axes for v in self.reductions) and all(axis in w.axes - w.summed for w in writes)
             whole = tiling.blocks[axis]
-            # 28 heads in one program reach 99%, and as 16 and 12, 96%.
-            is_uneven = whole != axis.extent and axis.rank > 0 and self.moved(self.streams) <= 2 * self.budget
-            if is_free and not is_uneven and hazards.is_safe(self.section, [*tiling.spread, axis]):
+            # 28 heads in one program reach 99%, as 16 and 12, 96%, and in place with their columns halved, 68%.
+            if whole != axis.extent and axis.rank > 0 and self.moved(self.streams) <= 2 * self.budget:
+                return
+            if is_free and hazards.is_safe(self.section, [*tiling.spread, axis]):
                 while tiling.blocks[axis] > 1 and self.moved(self.streams) > self.budget and self.largest > self.least:
                     tiling.blocks[axis] //= 2
                 tiling.spread += [axis] * (tiling.blocks[axis] < whole)
