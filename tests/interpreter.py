@@ -160,8 +160,10 @@ def _argument(parameter, value):
 @contextlib.contextmanager
 def _language(function):
     """Triton's language runs on arrays inside this block alone, so that the same process can still compile."""
-    with pytest.MonkeyPatch.context() as patch:
-        scopes = [interpreter._patch_lang(function.fn), interpreter._patch_lang(tl.standard.sum.fn)]
+    with contextlib.ExitStack() as undo:
+        for user in (function.fn, tl.standard.sum.fn):
+            undo.callback(interpreter._patch_lang(user).restore)
+        patch = undo.enter_context(pytest.MonkeyPatch.context())
         patch.setattr(triton.JITFunction, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
         tl.tensor.__index__ = lambda self: int(self.handle.data.item())
         tl.range = _range
@@ -171,11 +173,7 @@ def _language(function):
         patch.setattr(tl, "inline_asm_elementwise", _assembly)
         for name in ("gdc_wait", "gdc_launch_dependents"):
             patch.setattr(tl.extra.cuda, name, lambda: None)
-        try:
-            yield
-        finally:
-            for scope in reversed(scopes):
-                scope.restore()
+        yield
 
 
 def _range(*bounds, **unused):
