@@ -96,7 +96,8 @@ class Interpreter:
     def _checked(self, original):
         def access(builder, pointers, *args, **kwargs):
             mask = args[0] if original.__name__ == "create_masked_load" else args[1]
-            addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+            mask.data = mask.data.astype(bool)  # The interpreter gives a scalar comparison its operands' type.
+            addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
             inside = np.zeros(addresses.shape, bool)
             for start, stop in self._allowed:
                 inside |= (addresses >= start) & (addresses < stop)
