@@ -161,4 +161,13 @@ def test_bad_formats():
 
 def test_groups_that_blocks_do_not_divide_are_each_reduced_once(kernels):
     check(fc.rms_norm, randn(3, 1280), randn(1280), group_size=320, quant=fc.FP8_BLOCK)
-    assert "\n        for " not in kernels[0].source
+    assert "tl.range" not in kernels[0].source and kernels[0].source.count("tl.sum") == 4
+
+
+@pytest.mark.parametrize("width", [18944, 28672])
+def test_two_wide_rows_stay_in_registers(width, kernels):
+    x, r, w = randn(3, width), randn(3, width), randn(width)
+    check(fc.swiglu, randn(3, 2 * width), quant=E4M3)
+    check(fc.add_layer_norm, x, r, w, w, quant=fc.FP8_BLOCK)
+    check(fc.add_rms_norm, x, r, w, out=(x, r))
+    assert not any("tl.range" in kernel.source for kernel in kernels)

@@ -57,7 +57,11 @@ def lower(stores: Sequence[Store], layouts: Mapping[Node, Layout]) -> list[Write
                 sizes = [node.shape[axis] for axis in new]
                 if len(old) == 1 and all(isinstance(size, int) for size in sizes):
                     for axis in range(1, len(sizes)):
-                        refinements.setdefault(expr.product(*sizes[axis - 1 :]), Split(expr.product(*sizes[axis:])))
+                        extent, inner = expr.product(*sizes[axis - 1 :]), expr.product(*sizes[axis:])
+                        earlier = refinements.setdefault(extent, Split(inner))
+                        # Of two groupings that don't nest, the stores follow the later one.
+                        if isinstance(earlier, Split) and not _nest(earlier.inner, inner):
+                            refinements[extent] = Split(inner)
     while True:
         try:
             lowering = _Lowering(layouts, refinements)
@@ -319,6 +323,10 @@ class _Lowering:
         if not parts:
             return self.number(neutral(node.op, node.dtype), node.dtype)
         return functools.reduce(lambda a, b: self.make(combine, (a, b), node.dtype), parts)
+
+
+def _nest(a: Size, b: Size) -> bool:
+    return expr.divide(a, b) is not None or expr.divide(b, a) is not None
 
 
 def _cut_before(index: Index, stop: int) -> _Refine:

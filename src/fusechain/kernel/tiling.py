@@ -128,7 +128,9 @@ class _Tiler:
         """A row too wide for registers is looped over. A sum across rows needs registers for its totals too."""
         tiling = self.tiling
         streams = _power_of_two(sum(map(self.load_bytes, self.section.streamed_loads)) // 2)  # Counted in bf16 rows.
-        limit = RESIDENT // 2 if streams > 1 else RESIDENT
+        # Two rows of 18,944 reach 100% in registers, and 50% looped. Wider than this, they would spill.
+        two_rows = RESIDENT // 2 if self.section.sums_rows else RESIDENT * 7 // 8
+        limit = RESIDENT if streams == 1 else two_rows if streams == 2 else RESIDENT // 2
         step = RESIDENT // (8 if self.section.sums_rows else min(streams, 8))
 
         def widest(axis: Axis) -> int:

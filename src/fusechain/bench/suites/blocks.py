@@ -13,7 +13,7 @@ from fusechain.bench.case import Job
 from fusechain.bench.inputs import Draw
 from fusechain.bench.peers import fla, flashinfer, liger, sglang
 from fusechain.bench.reference import EPS, FP8, GROUP_SIZE
-from fusechain.bench.suites.core import LAYER_NORM, RMS_NORM, SWIGLU
+from fusechain.bench.suites.core import ADD_RMS_NORM, LAYER_NORM, RMS_NORM, SWIGLU
 
 
 def modulation(draw: Draw, count: int, *shape: int) -> tuple[Tensor, ...]:
@@ -175,6 +175,7 @@ CASES = [
     *GATED_GROUP_NORM.cases(large=[(8192, 8192)]),
     *SANDWICH.cases(small=[(32, 5376)], large=[(16384, 5376)]),
     *CUSTOM_CHAIN.cases(large=[(16384, 4096)]),
+    *ADD_RMS_NORM.cases(large=[(3072, 18432)]),
     *RMS_NORM.cases(large=[(2048, 65536)]),
     *LAYER_NORM.cases(large=[(512, 262144)]),
 ]
