@@ -1,12 +1,12 @@
 """What the tests share: random operands, and the comparison of a kernel with its function and with float64."""
 
-import copy
-
 import pytest
 import torch
 
 import fusechain as fc
-from fusechain.tracing.trace import leaves, map_leaves
+from fusechain.runtime.verify import copied
+from fusechain.tracing.trace import map_leaves
+from fusechain.tracing.trace import tensors_in as tensors
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16, FP16, FP32 = FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -22,15 +22,6 @@ def randn(*shape, dtype=BF16):
 
 def tensor(values, dtype=FP32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
-
-
-def tensors(tree):
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def copied(tree):
-    memo = {}
-    return map_leaves(lambda leaf: copy.deepcopy(leaf, memo) if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
 def eager(function, *args, **kwargs):

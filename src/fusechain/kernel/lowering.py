@@ -10,7 +10,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,8 +94,8 @@ class _Lowering:
             pieces.setdefault(_cleared(point, axes), []).append((self.value(node, point, ()), _ranked(point), summed))
         for kept, ((value, domain, summed), *others) in pieces.items():
             if others:  # Pieces of the rows differ only in inner axes, and all add to one address.
-                parts = [self.sum(v, [a for a in d if a in s and a.is_inner]) for v, d, s in pieces[kept]]
-                value = functools.reduce(lambda a, b: self.make("add", (a, b), node.dtype), parts)
+                parts = [(v, [a for a in d if a in s and a.is_inner]) for v, d, s in pieces[kept]]
+                value = self.combined("sum", parts, node.dtype)
                 domain = tuple(axis for axis in domain if axis not in summed or not axis.is_inner)
                 summed = summed.intersection(domain)
             # A sum over heads, say, needs the threads to talk, so it waits until after the rows.
@@ -104,8 +104,10 @@ class _Lowering:
             address, conditions = self.locate(store.target, (Index.of(self.make("chunk", (), torch.int32)), *kept), ())
             yield Write(address, value, conditions, domain, summed)
 
-    def sum(self, value: Value, axes: Sequence[Axis]) -> Value:
-        return self.make("sum", (value,), value.dtype, *axes) if axes else value
+    def combined(self, op: str, parts: Iterable[tuple[Value, Sequence[Axis]]], dtype: torch.dtype) -> Value:
+        """Reduce each value over its axes, and join the results."""
+        results = [self.make(op, (value,), dtype, *axes) if axes else value for value, axes in parts]
+        return functools.reduce(lambda a, b: self.make(COMBINE[op].name, (a, b), dtype), results)
 
     def domain(self, shape: Shape, taken: frozenset[Axis], *, kind: str = "") -> list[Point]:
         """Points that between them cover `shape`, on axes other than those `taken`."""
@@ -319,10 +321,9 @@ class _Lowering:
             whole = tuple(inside.get(axis, index) for axis, index in enumerate(point))
             value, axes = self.value(source, whole, conditions), tuple(a for a in _ranked(whole) if a not in taken)
             by_shape[axes] = self.make(combine, (by_shape[axes], value), node.dtype) if axes in by_shape else value
-        parts = [self.make(node.op, (value,), node.dtype, *axes) if axes else value for axes, value in by_shape.items()]
-        if not parts:
+        if not by_shape:
             return self.number(neutral(node.op, node.dtype), node.dtype)
-        return functools.reduce(lambda a, b: self.make(combine, (a, b), node.dtype), parts)
+        return self.combined(node.op, zip(by_shape.values(), by_shape), node.dtype)
 
 
 def _nest(a: Size, b: Size) -> bool:

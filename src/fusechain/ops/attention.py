@@ -14,7 +14,7 @@ from ..steps.quantization import saturate, unscale
 from ..steps.views import heads_in_tile
 from . import checks
 from .norms import rms_norm
-from .quantization import STATIC, single
+from .quantization import STATIC, as_scale, single
 from .rope import rope
 
 
@@ -60,8 +60,7 @@ def write_cache(cache: Tensor, slots: Tensor, x: Tensor, *, scale: Tensor | floa
     if torch.is_grad_enabled() and (x.requires_grad or cache.requires_grad):
         raise RuntimeError("a cache can't be written while a gradient is required; use torch.no_grad()")
     if scale is not None or cache.dtype.itemsize == 1:
-        if not isinstance(scale, Tensor):
-            scale = torch.full((), 1.0 if scale is None else scale, dtype=torch.float32, device=x.device)
+        scale = as_scale(1.0 if scale is None else scale, x)
         values = saturate(unscale(values, single(scale)), cache.dtype)
     write_slots(cache, slots, heads_in_tile(values, -2).to(cache.dtype), slot_axes=cache.ndim - 2)
 

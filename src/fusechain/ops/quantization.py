@@ -52,8 +52,7 @@ def quantize(
     if smooth is not None:
         source = source * checks.per_column("smooth", smooth, x)
     row = source.detach()
-    if scale is not None and not isinstance(scale, Tensor):
-        scale = torch.full((), scale, dtype=torch.float32, device=x.device)
+    scale = None if scale is None else as_scale(scale, x)
     if isinstance(format, BlockFormat):
         result = _by_blocks(row, format, scale)
     elif format not in (allowed := DYNAMIC if scale is None else STATIC):
@@ -81,6 +80,10 @@ def finish(
     if quant_scale is not None:
         raise ValueError("quant_scale is given, but quant isn't; name the format too")
     return checks.rounded(y, x, out_dtype)
+
+
+def as_scale(scale: Tensor | float, x: Tensor) -> Tensor:
+    return scale if isinstance(scale, Tensor) else torch.full((), scale, dtype=torch.float32, device=x.device)
 
 
 def single(scale: Tensor, name: str = "the scale") -> Tensor:

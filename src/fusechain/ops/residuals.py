@@ -11,7 +11,7 @@ from torch import Tensor
 from ..runtime.fuse import fuse
 from . import checks
 from .formats import Format
-from .norms import affine, layer_norm, rms_norm, unit_rms
+from .norms import layer_norm, rms_norm
 from .quantization import finish
 from .segments import Segments
 
@@ -113,5 +113,5 @@ def sandwich_rms_norm(
     Each of the three operations rounds its result.
     """
     h = add_residual(rms_norm(x, post_weight, eps=eps, weight_offset=weight_offset), residual)
-    y = affine(unit_rms(h.float(), eps), pre_weight, None, weight_offset)
+    y = rms_norm(h, pre_weight, eps=eps, weight_offset=weight_offset, out_dtype=torch.float32)
     return finish(y, x, out_dtype, quant, quant_scale), h

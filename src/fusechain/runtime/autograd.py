@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -111,6 +112,7 @@ def _in_memory(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
+@functools.lru_cache
 def _dispatched(chain: Chain) -> Run:
     """A tensor subclass decides for itself what an operator does with it."""
     from .operators import Operator  # It imports this module.

@@ -16,7 +16,7 @@ from ..graph.chain import UnsupportedError
 from ..kernel import driver
 from ..tracing.arguments import PLAIN
 from ..tracing.captured import plain_function
-from ..tracing.trace import leaves, trace
+from ..tracing.trace import tensors_in, trace
 from . import planning, torch_internals
 from .destinations import with_out
 from .plan import MISS, Plans
@@ -74,7 +74,7 @@ class Fused:
         self.name = getattr(self.function, "__name__", "the function")
 
     def device(self, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device | None:
-        devices = {tensor.device: None for tensor in _tensors(args, kwargs)}
+        devices = {tensor.device: None for tensor in tensors_in([args, kwargs])}
         if len(devices) > 1:
             raise ValueError(f"{self.name} got tensors on {' and '.join(map(str, devices))}; move them to one device")
         return next(iter(devices), None)
@@ -89,7 +89,7 @@ class Fused:
 
     def prepare(self, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared | None:
         """Make the plan for a call. There is none where PyTorch runs the function."""
-        device, kinds = self.device(args, kwargs), set(map(type, _tensors(args, kwargs))) - PLAIN
+        device, kinds = self.device(args, kwargs), set(map(type, tensors_in([args, kwargs]))) - PLAIN
         # Nobody has a DTensor without having imported this, which is slow.
         is_sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None) in kinds
         target = device and driver.target_of(device)
@@ -112,7 +112,3 @@ class Fused:
         if not torch.compiler.is_compiling() and (is_sharded or not kinds):
             self.plans.promote(prepared.plan)
         return prepared
-
-
-def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tracing.trace import leaves, map_leaves
+from ..tracing.trace import map_leaves, tensors_in
 from .fuse import fuse, unfused
 
 
@@ -50,7 +50,7 @@ def verify(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
     call: Any = function if hasattr(function, "fused") else fuse(function)
     # A deep copy keeps strides, alignment, and which tensors share memory.
     detached = map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, [args, kwargs])
-    ours, theirs = (_copied(detached) for _ in range(2))
+    ours, theirs = (copied(detached) for _ in range(2))
     with torch.no_grad():
         prepared = call.fused.prepare(call, *ours)
         results = [call(*ours[0], **ours[1])]
@@ -58,20 +58,16 @@ def verify(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
             results.append(call(*theirs[0], **theirs[1]))
     nodes = prepared.traced.chain.nodes() if prepared else []
     limit = max([1e-5, *(torch.finfo(node.dtype).eps for node in nodes if node.dtype in (torch.bfloat16, torch.half))])
-    found = [_difference(f"result {n}", a, b, limit) for n, (a, b) in enumerate(zip(*map(_tensors, results)))]
-    for n, (before, a, b) in enumerate(zip(*map(_tensors, (detached, ours, theirs)))):
+    found = [_difference(f"result {n}", a, b, limit) for n, (a, b) in enumerate(zip(*map(tensors_in, results)))]
+    for n, (before, a, b) in enumerate(zip(*map(tensors_in, (detached, ours, theirs)))):
         if any(_difference("", before, after, 0).equal < 1 for after in (a, b)):
             found.append(_difference(f"tensor argument {n}", a, b, limit))
     return Verification(tuple(found), prepared is not None)
 
 
-def _copied(tree: Any) -> Any:
+def copied(tree: Any) -> Any:
     memo: dict[int, Any] = {}
     return map_leaves(lambda leaf: copy.deepcopy(leaf, memo) if isinstance(leaf, Tensor) else leaf, tree)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _difference(name: str, ours: Tensor, theirs: Tensor, limit: float) -> Difference:

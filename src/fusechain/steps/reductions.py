@@ -166,7 +166,7 @@ def _normalize(x: Node, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Node:
     return rounded(div, x, clamp(_vector_norm(x, p, dim, True), eps))
 
 
-@spells("softmax", autocasts=True)
+@spells("softmax", autocasts=True, contiguous=True)
 def _softmax(x: Node, dim: Any, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Node:
     def formula(x: Node, axes: Sequence[int]) -> Node:
         powers = exp(sub(x, reduce(amax, detach(x), axes)))
@@ -199,7 +199,7 @@ def _normalized(x: Node, shape: Any, weight: Node | None, bias: Node | None, eps
     return cast(row, x.dtype)
 
 
-@spells("layer_norm", autocasts=True)
+@spells("layer_norm", autocasts=True, contiguous=True)
 def _layer_norm(
     x: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, cudnn_enable: bool = True
 ) -> Node:

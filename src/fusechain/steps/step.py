@@ -53,6 +53,7 @@ class Spelling:
     # "update": the result replaces the first argument. "write": the result is a Store into the first argument.
     kind: Literal["new", "view", "maybe view", "update", "write"]
     autocasts: bool  # CUDA's autocast runs it in fp32.
+    contiguous: bool = False  # Its result, whatever the operands' layout.
 
 
 STEPS: dict[str, Step] = {}
@@ -61,18 +62,20 @@ SPELLINGS: dict[Callable[..., Any], Spelling] = {}
 _NAMESPACES = {"torch": torch, "Tensor": torch.Tensor, "F": torch.nn.functional, "linalg": torch.linalg}
 
 
-def spells(*names: str | Callable[..., Any], kind: Any = "new", autocasts: bool = False) -> Callable[[F], F]:
+def spells(
+    *names: str | Callable[..., Any], kind: Any = "new", autocasts: bool = False, contiguous: bool = False
+) -> Callable[[F], F]:
     """Register a builder for PyTorch functions: ``"add"`` covers every namespace and ``add_``, ``"F.add"`` one."""
 
     def register(build: F) -> F:
         for name in names:
             if callable(name):
-                SPELLINGS[name] = Spelling(build, kind, autocasts)
+                SPELLINGS[name] = Spelling(build, kind, autocasts, contiguous)
                 continue
             prefix, _, name = name.rpartition(".")
             for namespace in [_NAMESPACES[prefix]] if prefix else [torch, torch.Tensor, torch.nn.functional]:
                 if callable(function := getattr(namespace, name, None)) and not isinstance(function, type):
-                    SPELLINGS[function] = Spelling(build, kind, autocasts)
+                    SPELLINGS[function] = Spelling(build, kind, autocasts, contiguous)
                 if kind == "new" and (function := getattr(namespace, name + "_", None)):
                     SPELLINGS[function] = Spelling(build, "update", False)
         return build

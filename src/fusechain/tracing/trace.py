@@ -55,6 +55,10 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
 def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> Trace:
     traced = _trace(function, args, kwargs, device, lambda tensor: False)
     # A write must show in every argument that is the same view, so those become one operand.

@@ -18,7 +18,6 @@ from ..steps.step import elements
 from . import numbers
 from .proxy import Memory, Path, Proxy, path_between
 
-_CONTIGUOUS = ("layer_norm", "softmax")  # Their results, whatever the operands' layout.
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 _IRRELEVANT = {"out": None, "requires_grad": False, "layout": torch.strided, "pin_memory": False, "inplace": False}
 
@@ -71,8 +70,7 @@ class Tracer(TorchFunctionMode):
                 raise RuntimeError(f"a result of {result.dtype} can't be written to a tensor of {destination.dtype}")
             self._write(destination, (), Store(destination.node, casts.cast(result, destination.dtype)), proxies)
             return destination
-        laid_like = [] if getattr(func, "__name__", "") in _CONTIGUOUS else proxies
-        return _map_nodes(lambda node: self._proxy(node, spelling, proxies, _result_order(node, laid_like)), result)
+        return _map_nodes(lambda node: self._proxy(node, spelling, proxies), result)
 
     @property
     def _is_paused(self) -> bool:
@@ -116,7 +114,7 @@ class Tracer(TorchFunctionMode):
         self.changed[memory] = None
         self._count(store.value, operands[1:])
 
-    def _proxy(self, node: Node, spelling: Spelling, operands: list[Proxy], order: tuple[int, ...]) -> Proxy:
+    def _proxy(self, node: Node, spelling: Spelling, operands: list[Proxy]) -> Proxy:
         tracked = torch.is_grad_enabled() and any(operand.tracked for operand in operands)
         tracked &= (node.dtype.is_floating_point or node.dtype.is_complex) and node.op != "detach"
         twin = None
@@ -133,6 +131,7 @@ class Tracer(TorchFunctionMode):
         if twin is None and node.op != "empty":
             self._count(node, operands)
         value = casts.detach(node) if self._is_paused and operands and node.op != "empty" else node
+        order = _result_order(node, [] if spelling.contiguous else operands)
         return Proxy.of(Memory(value, self.device, twin=twin), (), order, tracked)
 
 
