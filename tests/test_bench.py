@@ -42,9 +42,10 @@ def mock_gpu(patch=setattr):
         def elapsed_time(self, end):
             return end.ms - self.ms
 
-    for name in ("Stream", "set_stream", "synchronize", "empty_cache"):
+    for name in ("set_stream", "synchronize", "empty_cache"):
         patch(torch.cuda, name, lambda *_: None)
     patch(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(L2_cache_size=50 * 2**20))
+    patch(torch.cuda, "Stream", SimpleNamespace)
     patch(torch.cuda, "CUDAGraph", Graph)
     patch(torch.cuda, "Event", Event)
     patch(torch, "mm", lambda *_, out: out)  # Slow in bf16 on a CPU.
@@ -173,10 +174,10 @@ def test_targets(fields, missed):
 
 
 def test_filters_are_substrings_or_globs():
-    assert {case.job.name for case in suites.select(["core/rope"])} == {"rope_3d"}
-    assert [case.name for case in suites.select(["core/rms*/1x*", "rms_norm/1x4096"])] == ["core/rms_norm/1x4096"]
+    assert {CASES[name].job.name for name in suites.select(CASES, ["core/rope"])} == {"rope_3d"}
+    assert suites.select(CASES, ["core/rms*/1x*", "rms_norm/1x4096"]) == ["core/rms_norm/1x4096"]
     with pytest.raises(ValueError, match="no case matches 'nonsense'"):
-        suites.select(["core", "nonsense"])
+        suites.select(CASES, ["core", "nonsense"])
 
 
 def test_without_a_gpu_it_counts_and_says_that_nothing_was_timed(tmp_path, capsys, monkeypatch):
@@ -194,7 +195,7 @@ def test_without_a_gpu_it_counts_and_says_that_nothing_was_timed(tmp_path, capsy
 
 
 def test_an_interrupted_run_still_saves_its_results(tmp_path, monkeypatch):
-    def interrupted(report):
+    def interrupted(report, *_):
         report.rows[0].launches = 7
         signal.raise_signal(signal.SIGTERM)
 

@@ -12,6 +12,8 @@ import torch
 from fusechain.bench import offline, runner, suites, tables
 from fusechain.bench.case import BASELINES, LIBRARIES, OURS, is_installed
 from fusechain.bench.measure import PARTS, Settings
+from fusechain.bench.models import runner as model_runner
+from fusechain.bench.models.cases import CASES as MODELS
 from fusechain.bench.record import WHOLE_CASE, Report, Row, describe_machine
 
 RIVALS = (*BASELINES, *LIBRARIES)
@@ -29,13 +31,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _bench(args: argparse.Namespace) -> int:
-    cases = suites.select(args.filters)
+    cases, models = suites.catalog(), {case.name: case for case in MODELS}
+    names = suites.select([*cases, *models], args.filters)
     if args.list:
-        print("\n".join(case.name for case in cases))
+        print("\n".join(names))
         return 0
 
     has_gpu = torch.cuda.is_available()
-    report = Report(describe_machine(), [Row.of(case) for case in cases])
+    report = Report(describe_machine(), [Row.of(cases[name]) for name in names if name in cases])
+    report.models = [models[name].row() for name in names if name in models]
 
     def save() -> None:
         if args.json:
@@ -48,9 +52,11 @@ def _bench(args: argparse.Namespace) -> int:
         if has_gpu:
             rivals = frozenset(name for name in args.against if name not in args.without and is_installed(name))
             settings = Settings(rivals, frozenset(args.parts), args.jobs or _default_jobs(), args.time_limit)
-            runner.run(report, settings, save)
+            if report.rows:
+                runner.run(report, settings, save)
+            model_runner.run(report, models, settings, save)
         else:
-            offline.run(report)
+            offline.run(report, cases, models)
     except KeyboardInterrupt:
         print("Interrupted: the results are incomplete.", file=sys.stderr)
         status = 130
@@ -58,7 +64,7 @@ def _bench(args: argparse.Namespace) -> int:
         signal.signal(signal.SIGTERM, previous_handler)
         save()
     print(tables.render(report))
-    return status or int(any(name.startswith((OURS, WHOLE_CASE)) for row in report.rows for name in row.failures))
+    return status or int(any(who.startswith((OURS, WHOLE_CASE)) for who, *_ in report.failures()))
 
 
 def _report(args: argparse.Namespace) -> int:

@@ -23,9 +23,9 @@ Size = tuple[int, ...]
 
 OURS, OURS_IN_PLACE = "fusechain", "fusechain-in-place"
 COPY, EAGER, COMPILE, COMPILE_CASTS = BASELINES = ("copy", "eager", "compile", "compile-casts")
-SLOW_TO_BUILD = "flashinfer-cuda"
+LIGER, SLOW_TO_BUILD = "liger", "flashinfer-cuda"
 LIBRARIES = {
-    "liger": "liger_kernel",
+    LIGER: "liger_kernel",
     "fla": "fla",
     "flashinfer": "flashinfer",
     SLOW_TO_BUILD: "flashinfer",

@@ -48,6 +48,12 @@ def compare(results: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.
     return equal / sum(want.numel() for want in expected)
 
 
+def relative_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The RMS error of the worst result over its RMS value, for models, where rounding adds up over the layers."""
+    pairs = zip(results, expected, strict=True)
+    return float(torch.stack([(got.float() - want).norm() / want.float().norm() for got, want in pairs]).max())
+
+
 def _require_close(index: int, got: Tensor, want: Tensor, dtype: torch.dtype) -> None:
     is_quantised = want.itemsize == 1
     tolerance = 2**-4 if is_quantised else max(2 * torch.finfo(dtype).eps, 1e-5)

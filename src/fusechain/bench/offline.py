@@ -1,19 +1,20 @@
 """A run without a GPU: check the PyTorch path, compile the kernels for an H100, and count launches and bytes."""
 
+from collections.abc import Mapping
 from importlib.util import find_spec
 
 import torch
 
-from fusechain.bench import suites
+import fusechain as fc
 from fusechain.bench.case import OURS, Case
-from fusechain.bench.compare import compare
-from fusechain.bench.record import Report, Row, progress, reason
+from fusechain.bench.compare import compare, relative_error
+from fusechain.bench.models.cases import ModelCase
+from fusechain.bench.record import Figures, ModelRow, Report, Row, progress, reason
 
 TARGET = "sm_90"
 
 
-def run(report: Report) -> None:
-    cases = suites.catalog()
+def run(report: Report, cases: Mapping[str, Case], models: Mapping[str, ModelCase]) -> None:
     for count, row in enumerate(report.rows, 1):
         case = cases[row.name]
         try:
@@ -23,6 +24,21 @@ def run(report: Report) -> None:
         except Exception as error:
             row.failures[OURS] = reason(error)
         progress(f"{'failed' if row.failures else 'checked'} {count}/{len(report.rows)} {row.name}")
+    for model in report.models:
+        if not model.skipped:
+            try:
+                _patch(models[model.name].shrunk(), model)
+            except Exception as error:
+                model.failures[OURS] = reason(error)
+            progress(f"{'failed' if model.failures else 'checked'} {model.name}")
+
+
+def _patch(case: ModelCase, row: ModelRow) -> None:
+    model, step = case.build("cpu")
+    expected = step()
+    report = fc.patch(model)
+    row.record(OURS, Figures(error=relative_error(step(), expected), report=str(report)))
+    row.launches_before, row.launches_after = report.launches_before, report.launches_after
 
 
 def _check(case: Case, row: Row) -> None:

@@ -9,13 +9,16 @@ import time
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from fusechain.bench.case import Case
 
 WHOLE_CASE = "case"  # Stands for a contender's name where a failure is nobody's in particular.
-PACKAGES = ("fusechain", "triton", "liger-kernel", "fla-core", "flashinfer-python", "sglang", "quack-kernels")
+PEERS = ("liger-kernel", "fla-core", "flashinfer-python", "sglang", "quack-kernels")
+PACKAGES = ("fusechain", "triton", "transformers", "diffusers", *PEERS)
+MODEL_TOLERANCE = 0.1  # Rounding at other points moves a bf16 model's results and gradients by a few percent.
 STARTED = time.monotonic()
 
 
@@ -56,11 +59,73 @@ class Row:
         return {name: value for name, value in times.items() if name not in self.failures}
 
 
+class KernelTime(NamedTuple):
+    name: str
+    is_product: bool
+    launches: float
+    us: float
+
+
+@dataclass
+class Figures:
+    """One contender on one model."""
+
+    error: float | None = None
+    wall_ms: float | None = None
+    first_call_s: float | None = None
+    peak_mb: float | None = None
+    report: str = ""
+    kernels: list[KernelTime] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.kernels = [KernelTime(*kernel) for kernel in self.kernels]
+
+    @property
+    def outside_ms(self) -> float | None:
+        """GPU time outside matrix products and attention."""
+        return sum(kernel.us for kernel in self.kernels if not kernel.is_product) / 1000 if self.kernels else None
+
+    @property
+    def launches(self) -> int | None:
+        return round(sum(kernel.launches for kernel in self.kernels)) if self.kernels else None
+
+
+@dataclass
+class ModelRow:
+    name: str
+    kind: str
+    skipped: str = ""
+    failures: dict[str, str] = field(default_factory=dict)
+    figures: dict[str, Figures] = field(default_factory=dict)
+    launches_before: int | None = None
+    launches_after: int | None = None
+
+    @classmethod
+    def parse(cls, figures: dict[str, Any], **others: Any) -> ModelRow:
+        return cls(figures={name: Figures(**saved) for name, saved in figures.items()}, **others)
+
+    def record(self, contender: str, figures: Figures) -> None:
+        self.figures[contender] = figures
+        if figures.error is not None and not figures.error <= MODEL_TOLERANCE:
+            self.failures[contender] = f"wrong: a result is off by {figures.error:.0%} (RMS)"
+
+    def valid(self, measure: str) -> dict[str, float]:
+        """One of the figures, for each contender that has it and didn't fail."""
+        values = {name: getattr(figures, measure) for name, figures in self.figures.items()}
+        return {name: value for name, value in values.items() if value is not None and name not in self.failures}
+
+
 @dataclass
 class Report:
     machine: dict[str, str]
     rows: list[Row]
     import_s: float | None = None
+    models: list[ModelRow] = field(default_factory=list)
+
+    def failures(self) -> list[tuple[str, str, str]]:
+        """Who failed, why, and in which case."""
+        rows: list[Row | ModelRow] = [*self.rows, *self.models]
+        return [(who, why, row.name) for row in rows for who, why in row.failures.items()]
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")
@@ -69,7 +134,9 @@ class Report:
     def load(cls, path: Path) -> Report:
         try:
             saved = json.loads(path.read_text())
-            return cls(saved["machine"], [Row(**row) for row in saved["rows"]], saved["import_s"])
+            rows = [Row(**row) for row in saved["rows"]]
+            models = [ModelRow.parse(**row) for row in saved.get("models", ())]
+            return cls(saved["machine"], rows, saved["import_s"], models)
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is not a file written by `fusechain bench --json`: {reason(error)}") from None
 

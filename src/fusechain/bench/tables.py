@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 from fusechain.bench import targets
-from fusechain.bench.case import COPY, EAGER, LIBRARIES, OURS, OURS_IN_PLACE
+from fusechain.bench.case import COMPILE, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
 from fusechain.bench.host import YARDSTICK
-from fusechain.bench.record import Report, Row
+from fusechain.bench.record import ModelRow, Report, Row
 
 Cells = dict[str, str]
 LEFT_ALIGNED = ("case", "best peer", "misses")
@@ -24,10 +26,20 @@ LEGEND = (
 
 def render(report: Report, *, markdown: bool = False) -> str:
     blocks = [", ".join(f"{name} {value}" for name, value in report.machine.items())]
-    for title, cells_of in TABLES if "GPU" in report.machine else [("Without a GPU", _offline)]:
-        rows = [{"case": row.name, **cells} for row in report.rows if (cells := cells_of(row))]
-        if rows:
-            blocks += [f"### {title}" if markdown else title, _table(rows, markdown)]
+
+    def add(title: str, cells_of: Callable[[Any], Cells], rows: Sequence[Row | ModelRow]) -> None:
+        lines = [{"case": row.name, **cells} for row in rows if (cells := cells_of(row))]
+        if lines:
+            blocks.extend([f"### {title}" if markdown else title, _table(lines, markdown)])
+
+    if "GPU" in report.machine:
+        for title, cells_of in TABLES:
+            add(title, cells_of, report.rows)
+        for title, model_cells in MODEL_TABLES:
+            add(title, model_cells, report.models)
+    else:
+        add("Without a GPU", _offline, report.rows)
+        add("Tiny models without a GPU", _offline_model, report.models)
     return "\n\n".join([*blocks, *_notes(report)])
 
 
@@ -95,6 +107,38 @@ TABLES: list[tuple[str, Callable[[Row], Cells]]] = [
 ]
 
 
+def _model(measure: str, spec: str, row: ModelRow, miss: str = "") -> Cells:
+    values = row.valid(measure)
+    if not values:
+        return {}
+    rivals = EAGER, LIGER, COMPILE
+    cells = {name: "failed" if name in row.failures else _format(values.get(name), spec) for name in (*rivals, OURS)}
+    if miss:
+        cells |= {f"vs {name}": _format(targets.speedup(row, measure, name), ".2f") for name in rivals}
+        cells["misses"] = miss if miss in targets.model_misses(row) else ""
+    return cells
+
+
+def _offline_model(row: ModelRow) -> Cells:
+    if not row.failures and not row.figures:
+        return {}
+    return {
+        "result": "failed" if row.failures else "right",
+        "launches before": _format(row.launches_before, "d"),
+        "launches after": _format(row.launches_after, "d"),
+    }
+
+
+MODEL_TABLES: list[tuple[str, Callable[[ModelRow], Cells]]] = [
+    ("Models: wall time of a step, ms", partial(_model, "wall_ms", ".2f", miss="decode")),
+    ("Models: GPU time outside products and attention, ms", partial(_model, "outside_ms", ".3f", miss="outside")),
+    ("Models: first call with cold caches, s", partial(_model, "first_call_s", ".2f", miss="start")),
+    ("Models: launches in a step", partial(_model, "launches", "d")),
+    ("Models: peak memory, MB", partial(_model, "peak_mb", ".0f")),
+    ("Models: RMS difference from eager, in the worst result or gradient", partial(_model, "error", ".2%")),
+]
+
+
 def _contest(row: Row, times: dict[str, float]) -> Cells:
     times = row.valid(times)
     peers = [duel[0] for duel in targets.duels(row, times, LIBRARIES)]
@@ -115,14 +159,16 @@ def _notes(report: Report) -> Iterator[str]:
         yield NO_GPU if "triton" in report.machine else f"{NO_GPU} Triton is not installed, so nothing was compiled."
     elif any(row.gpu_us or row.host_us for row in report.rows):
         yield LEGEND
+    if skipped := [f"Skipped {model.name}: {model.skipped}." for model in report.models if model.skipped]:
+        yield "\n".join(skipped)
     missed = {name for row in report.rows for name in targets.misses(row)}
+    missed |= {name for model in report.models for name in targets.model_misses(model)}
     if missed:
         yield "Missed targets, which are set for an H100:"
         yield "\n".join(f"- {name}: {meaning}" for name, meaning in targets.MEANINGS.items() if name in missed)
     failures: dict[tuple[str, str], list[str]] = {}
-    for row in report.rows:
-        for failure in row.failures.items():
-            failures.setdefault(failure, []).append(row.name)
+    for who, why, case in report.failures():
+        failures.setdefault((who, why), []).append(case)
     if failures:
         yield "Failures:"
         yield "\n".join(f"- {who} in {', '.join(cases)}: {why}" for (who, why), cases in failures.items())

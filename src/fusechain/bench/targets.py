@@ -2,9 +2,10 @@
 
 from collections.abc import Container
 
-from fusechain.bench.case import COMPILE, COMPILE_CASTS, COPY, LIBRARIES, OURS, OURS_IN_PLACE
+from fusechain.bench.case import COMPILE, COMPILE_CASTS, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
 from fusechain.bench.host import YARDSTICK
-from fusechain.bench.record import Row
+from fusechain.bench.models.cases import DECODE, DIFFUSION
+from fusechain.bench.record import ModelRow, Row
 
 COPY_SHARE, AWKWARD_COPY_SHARE, BACKWARD_COPY_SHARE = 0.97, 0.85, 0.90
 WIDEST_ORDINARY_ROW = 32768
@@ -14,6 +15,7 @@ RESOLUTION_US = 0.05  # A difference of two times is this uncertain, so a smalle
 LONG_CHAIN, LONG_CHAIN_SPEEDUP = 3, 1.5
 HOST_US_PER_OPERAND, HOST_US_PER_RESULT, NEW_ROWS_US = 1, 3, 10
 COLD_CALL_S, CACHED_CALL_S, IMPORT_S = 0.5, 0.1, 0.1
+LANGUAGE_SPEEDUP, DIFFUSION_SPEEDUP, DECODE_SPEEDUP, START_SPEEDUP = 1.1, 1.3, 2, 3
 
 COMPILERS = (COMPILE, COMPILE_CASTS)
 MEANINGS = {
@@ -29,6 +31,10 @@ MEANINGS = {
     "rows": f"a new row count adds {NEW_ROWS_US} µs or more",
     "cold": f"the first call takes {COLD_CALL_S} s or more per chain (a backward is a second chain)",
     "cached": f"the first call from the disk cache takes {CACHED_CALL_S} s or more per chain",
+    "outside": f"outside matrix products and attention, a model is not {LANGUAGE_SPEEDUP}x as fast as with Liger and "
+    f"torch.compile ({DIFFUSION_SPEEDUP}x for diffusion)",
+    "decode": f"a decode step is not {DECODE_SPEEDUP}x as fast as eager and Liger, or is slower than torch.compile",
+    "start": f"a model's first call is not {START_SPEEDUP}x as fast as torch.compile's",
 }
 
 
@@ -76,4 +82,24 @@ def misses(row: Row) -> list[str]:
         "cold": (row.cold_call_s or 0) >= COLD_CALL_S * chains,
         "cached": (row.cached_call_s or 0) >= CACHED_CALL_S * chains,
     }
-    return [name for name in MEANINGS if missed[name]]
+    return [name for name in missed if missed[name]]
+
+
+def speedup(row: ModelRow, measure: str, *rivals: str) -> float | None:
+    """The best rival's figure over ours."""
+    values = row.valid(measure)
+    return min((values[name] / values[OURS] for name in rivals if name in values and values.get(OURS)), default=None)
+
+
+def model_misses(row: ModelRow) -> list[str]:
+    def is_under(least: float, measure: str, *rivals: str) -> bool:
+        return (speedup(row, measure, *rivals) or least) < least
+
+    least = DIFFUSION_SPEEDUP if row.kind == DIFFUSION else LANGUAGE_SPEEDUP
+    missed = {
+        "outside": is_under(least, "outside_ms", LIGER, COMPILE),
+        "decode": row.kind == DECODE
+        and (is_under(DECODE_SPEEDUP, "wall_ms", EAGER, LIGER) or is_under(1, "wall_ms", COMPILE)),
+        "start": is_under(START_SPEEDUP, "first_call_s", COMPILE),
+    }
+    return [name for name in missed if missed[name]]

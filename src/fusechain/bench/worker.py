@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -103,6 +104,8 @@ def _serve(pipe: Connection, factory: Callable[..., Any], args: tuple[Any, ...])
             method, arguments = pipe.recv()
             pipe.send(("done", getattr(target, method)(*arguments)))
     except BaseException as error:
+        if not isinstance(error, (SystemExit, EOFError)):
+            traceback.print_exc()
         with suppress(OSError):
             pipe.send(("lost", str(error) if isinstance(error, SystemExit) else reason(error)))
     os._exit(1)  # An orderly exit can hang on a ruined CUDA context.

@@ -1,6 +1,6 @@
 """The cases, by suite. A case is named ``suite/job/size``."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -19,12 +19,12 @@ def catalog() -> dict[str, Case]:
     return {case.name: case for case in cases}
 
 
-def select(filters: Sequence[str]) -> list[Case]:
-    """The cases whose name contains one of the filters or matches it as a glob; all, if there are no filters."""
-    cases, chosen = catalog(), set()
+def select(names: Collection[str], filters: Sequence[str]) -> list[str]:
+    """The names that contain one of the filters or match it as a glob; all, if there are no filters."""
+    chosen = set()
     for pattern in filters or [""]:
-        matches = {name for name in cases if pattern in name or fnmatchcase(name, pattern)}
+        matches = {name for name in names if pattern in name or fnmatchcase(name, pattern)}
         if not matches:
             raise ValueError(f"no case matches {pattern!r}; `fusechain bench --list` names them all")
         chosen |= matches
-    return [case for name, case in cases.items() if name in chosen]
+    return [name for name in names if name in chosen]

@@ -1,0 +1,173 @@
+"""The models, the step that each takes, and the ways to speed one up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fusechain as fc
+from fusechain.bench.case import COMPILE, EAGER, LIGER, OURS, Size
+from fusechain.bench.inputs import Draw
+from fusechain.bench.peers import load
+from fusechain.bench.record import ModelRow
+
+Constructor = Callable[[], nn.Module]
+Step = Callable[[], Sequence[Tensor]]
+DECODE, DIFFUSION = "decode", "diffusion"
+HEAD_SIZE, VOCABULARY = 128, 1024
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    heads: int
+    mlp: int
+
+
+@dataclass(frozen=True)
+class ModelCase:
+    job: str
+    kind: str
+    model: Callable[[Shape], Constructor]
+    shape: Shape
+    step: Callable[..., Step]  # Called with the model, a Draw and the numbers of the size.
+    size: Size
+
+    @property
+    def name(self) -> str:
+        return f"models/{self.job}/{'x'.join(map(str, self.size))}"
+
+    @property
+    def package(self) -> str:
+        return "diffusers" if self.kind == DIFFUSION else "transformers"
+
+    def row(self) -> ModelRow:
+        return ModelRow(self.name, self.kind, "" if find_spec(self.package) else f"{self.package} is not installed")
+
+    def shrunk(self) -> ModelCase:
+        return replace(self, shape=Shape(2, 2, 256), size=tuple(min(n, 4) for n in self.size))
+
+    def contenders(self, rivals: Container[str]) -> list[str]:
+        others = (COMPILE, EAGER) if self.kind == DIFFUSION else (COMPILE, LIGER, EAGER)
+        return [OURS, *(name for name in others if name in rivals)]
+
+    def build(self, device: str) -> tuple[nn.Module, Step]:
+        """As `from_pretrained` would: parameters in bf16, and rotary tables in the dtype that the model asks for."""
+        torch.manual_seed(0)
+        draw, usual = Draw(device, torch.bfloat16), torch.get_default_dtype()
+        construct = self.model(self.shape)
+        torch.set_default_dtype(draw.dtype)
+        try:
+            with torch.device(device):
+                model = construct().train(self.kind == "training")
+        finally:
+            torch.set_default_dtype(usual)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # Ones and zeros would hide a contender that leaves them out.
+                parameter.data += draw.near(0, len(parameter)) / 2
+        step = self.step(model, draw, *self.size)
+        return model, step if model.training else torch.no_grad()(step)
+
+
+def speed_up(contender: str) -> Callable[[nn.Module], Any]:
+    """The function that changes a model in place. Liger's also changes transformers, for the rest of the process."""
+    if contender == LIGER:
+        patch = load("liger_kernel.transformers.apply_liger_kernel_to_qwen3")
+        return lambda model: patch(cross_entropy=False, fused_linear_cross_entropy=False, model=model)
+    return fc.patch if contender == OURS else _compile_blocks if contender == COMPILE else lambda _: None
+
+
+def _compile_blocks(model: nn.Module) -> None:
+    # With a cache, each layer compiles anew for its index.
+    import_module("torch._dynamo").config.recompile_limit = 64
+    for blocks in model.children():
+        if isinstance(blocks, nn.ModuleList):
+            for block in blocks:
+                block.compile(dynamic=False)
+
+
+def qwen3(shape: Shape) -> Constructor:
+    """The decoder alone: a head and a loss would swamp the row operations."""
+    config = load("transformers.Qwen3Config")(
+        vocab_size=VOCABULARY,
+        hidden_size=shape.heads * HEAD_SIZE,
+        intermediate_size=shape.mlp,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.heads // 2,
+        head_dim=HEAD_SIZE,
+        attn_implementation="sdpa",
+    )
+    return partial(load("transformers.Qwen3Model"), config)
+
+
+def forward(model: nn.Module, draw: Draw, samples: int, tokens: int, cache: Any = None) -> Step:
+    ids = torch.randint(VOCABULARY, (samples, tokens), device=draw.device)
+    options = {} if cache is None else {"past_key_values": cache}
+    return lambda: [model(ids, use_cache=bool(options), **options).last_hidden_state]
+
+
+def forward_with_cache(model: Any, draw: Draw, samples: int, tokens: int, cached: int) -> Step:
+    cache = load("transformers.DynamicCache")(config=model.config)
+    shape = samples, model.config.num_key_value_heads, cached, HEAD_SIZE
+    past = [cache.update(draw(*shape), draw(*shape), index) for index in range(len(model.layers))]
+    decode = forward(model, draw, samples, tokens, cache)
+
+    def step() -> list[Tensor]:
+        # `crop` would leave strided views, which no step of a real generation sees.
+        for layer, (keys, values) in zip(cache.layers, past):
+            layer.keys, layer.values = keys, values
+        return decode()
+
+    return step
+
+
+def forward_and_backward(model: Any, draw: Draw, samples: int, tokens: int) -> Step:
+    run, parameters = forward(model, draw, samples, tokens), list(model.parameters())
+    gradient = draw(samples, tokens, model.config.hidden_size)
+
+    def step() -> list[Tensor]:
+        (y,) = run()
+        return [y.detach(), *torch.autograd.grad(y, parameters, gradient.clone())]  # Liger overwrites it.
+
+    return step
+
+
+def wan(shape: Shape) -> Constructor:
+    model = load("diffusers.WanTransformer3DModel")
+    return partial(model, num_layers=shape.layers, num_attention_heads=shape.heads, ffn_dim=shape.mlp)
+
+
+def wan_step(model: nn.Module, draw: Draw, frames: int, height: int, width: int, text: int) -> Step:
+    video, prompt = draw(1, 16, frames, 2 * height, 2 * width), draw(1, text, 4096)
+    return partial(model, video, draw.scalar(500.0), prompt, return_dict=False)
+
+
+def flux(shape: Shape) -> Constructor:
+    model, single = load("diffusers.FluxTransformer2DModel"), 2 * shape.layers // 3
+    return partial(model, num_layers=shape.layers - single, num_single_layers=single, num_attention_heads=shape.heads)
+
+
+def flux_step(model: nn.Module, draw: Draw, height: int, width: int, text: int) -> Step:
+    places = torch.cartesian_prod(*(torch.arange(n, device=draw.device) for n in (1, height, width))).to(draw.dtype)
+    inputs = draw(1, height * width, 64), draw(1, text, 4096), draw(1, 768), draw.scalar(0.5)
+    return partial(model, *inputs, img_ids=places, txt_ids=places.new_zeros(text, 3), return_dict=False)
+
+
+QWEN3 = Shape(layers=8, heads=16, mlp=6144)
+# Sizes are samples x tokens (x cached tokens), or the axes of the image's tokens x text tokens.
+CASES = [
+    ModelCase("qwen3_prefill", "prefill", qwen3, QWEN3, forward, (4, 2048)),
+    ModelCase("qwen3_decode", DECODE, qwen3, QWEN3, forward, (4, 1)),
+    ModelCase("qwen3_decode_cache", DECODE, qwen3, QWEN3, forward_with_cache, (4, 1, 384)),
+    ModelCase("qwen3_training", "training", qwen3, QWEN3, forward_and_backward, (4, 2048)),
+    ModelCase("wan", DIFFUSION, wan, Shape(layers=4, heads=12, mlp=8960), wan_step, (5, 30, 52, 512)),
+    ModelCase("flux", DIFFUSION, flux, Shape(layers=6, heads=24, mlp=12288), flux_step, (64, 64, 512)),
+]

@@ -1,0 +1,115 @@
+"""The benchmark of whole models, at tiny sizes on a CPU."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from test_bench import mock_gpu
+
+from fusechain import cli
+from fusechain.bench import tables, targets
+from fusechain.bench.case import OURS
+from fusechain.bench.compare import relative_error
+from fusechain.bench.gpu import Gpu
+from fusechain.bench.measure import Settings
+from fusechain.bench.models import cases, runner, timeline
+from fusechain.bench.record import Figures, KernelTime, ModelRow, Report
+
+
+@pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.name)
+def test_every_step_repeats_its_result(case):
+    pytest.importorskip(case.package)
+    model, step = case.shrunk().build("cpu")
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+    assert relative_error(step(), step()) == 0
+    assert len(step()) == (1 + len([*model.parameters()]) if case.kind == "training" else 1)
+
+
+def mock_profiled_gpu():
+    Gpu.peak_bytes = lambda *_: 5_000_000
+    Gpu.profile = lambda _, call, count: [("nvjet_tst", 0, 30 * count), ("norm_kernel", 10, 50 * count)]
+    return mock_gpu()
+
+
+def norm(shape):
+    return partial(torch.nn.RMSNorm, shape.mlp) if shape.layers else 1 / 0
+
+
+def norm_step(model, draw, *size):
+    return partial(lambda x: [model(x)], draw(*size))
+
+
+def test_a_model_is_measured_in_stages_and_a_failure_spares_the_others(tmp_path):
+    good = cases.ModelCase("good", "prefill", norm, cases.Shape(1, 1, 64), norm_step, (2, 64))
+    broken = replace(good, job="broken", shape=cases.Shape(0, 1, 64))
+    pytest.importorskip(good.package)
+    report = Report({"GPU": "mock"}, [], models=[good.row(), broken.row()])
+    settings = Settings(frozenset(), frozenset(["gpu", "host", "first-call"]), 4, 600, gpu=mock_profiled_gpu)
+    path = tmp_path / "results.json"
+    runner.run(report, {case.name: case for case in (good, broken)}, settings, partial(report.save, path))
+    assert Report.load(path) == report
+    assert report.failures() == [(OURS, "ZeroDivisionError: division by zero", broken.name)]
+    ours = report.models[0].figures[OURS]
+    assert (ours.error, ours.peak_mb, ours.outside_ms) == (0, 5, 0.02)
+    assert ours.wall_ms and ours.first_call_s and ours.report
+    assert tables.render(report).count(good.name) == len(tables.MODEL_TABLES)
+
+
+def test_overlapping_kernels_are_counted_once():
+    intervals = [("norm_kernel", 8, 14), ("nvjet", 0, 10), ("nvjet", 12, 30), ("norm_kernel", 40, 42)]
+    assert timeline.summarise(intervals, 2) == [("nvjet", True, 1, 13), ("norm_kernel", False, 1, 3)]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_product"),
+    [
+        ("nvjet_sm90_tst_256x128_64x4_1x2_h_bz_coopA_TNT", True),
+        ("void cublasLt::splitKreduce_kernel<32, 16, int, float>(cublasLt::cublasSplitKParams<float>)", True),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16_knob_7_64x128x128_cga1x1x1_kernel0_0", True),
+        ("void pytorch_flash::flash_fwd_kernel<Flash_fwd_kernel_traits<128, 128, 64, 4>>(Flash_fwd_params)", True),
+        ("sm90_xmma_fprop_implicit_gemm_bf16bf16_bf16f32_f32_execute_segment_k_off_kernel__5x_cudnn", True),
+        ("triton_tem_fused_mm_0", True),
+        ("triton_poi_fused__scaled_dot_product_cudnn_attention_add_cat_mul_3", False),
+        ("Gemma3RMSNorm_kernel", False),
+        ("void at::native::vectorized_elementwise_kernel<4, at::native::bfloat16_copy_kernel_cuda>", False),
+        ("Memcpy DtoD (Device -> Device)", False),
+    ],
+)
+def test_kernels_are_told_apart_by_name(name, is_product):
+    assert timeline.is_product(name) == is_product
+
+
+def outside(us):
+    return Figures(kernels=[KernelTime("norm", False, 1, us), KernelTime("nvjet", True, 1, 1000)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "figures", "missed"),
+    [
+        ("prefill", {OURS: outside(100), "liger": outside(111), "compile": outside(200)}, []),
+        ("prefill", {OURS: outside(100), "liger": outside(200), "compile": outside(109)}, ["outside"]),
+        ("diffusion", {OURS: outside(100), "compile": outside(120)}, ["outside"]),
+        ("prefill", {OURS: outside(100), "liger": replace(outside(50), error=float("nan"))}, []),
+        ("prefill", {OURS: Figures(wall_ms=5), "eager": Figures(wall_ms=9)}, []),
+        ("decode", {OURS: Figures(wall_ms=5), "eager": Figures(wall_ms=9)}, ["decode"]),
+        ("decode", {OURS: Figures(wall_ms=5), "eager": Figures(wall_ms=11), "compile": Figures(wall_ms=4)}, ["decode"]),
+        ("decode", {OURS: Figures(first_call_s=2), "compile": Figures(first_call_s=5)}, ["start"]),
+    ],
+)
+def test_targets(kind, figures, missed):
+    row = ModelRow("case", kind)
+    for contender, measured in figures.items():
+        row.record(contender, measured)
+    assert targets.model_misses(row) == missed
+
+
+def test_without_a_gpu_a_model_shows_its_launches_or_why_it_was_skipped(tmp_path, capsys, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(cases, "find_spec", lambda package: package == "transformers")
+    path = tmp_path / "results.json"
+    assert cli.main(["bench", "qwen3_prefill", "models/flux", "--json", str(path)]) == 0
+    assert "Skipped models/flux/64x64x512: diffusers is not installed." in capsys.readouterr().out
+    qwen3, _ = Report.load(path).models
+    assert 0 < qwen3.launches_after < qwen3.launches_before
