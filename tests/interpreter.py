@@ -117,6 +117,7 @@ class Interpreter:
         functions = torch_internals.Device(allocate, lambda index: 0, None)
         patch.setattr(driver, "target_of", lambda device: TARGET if device.type == "cpu" else None)
         patch.setattr(driver, "load", self.load)
+        patch.setattr(driver, "start", lambda kernel, target, device: None)
         patch.setattr(torch_internals, "device_functions", lambda device: functions)
         patch.setattr(InterpreterBuilder, "create_fp_to_fp", _cast(InterpreterBuilder.cast_impl))
         patch.setattr(InterpreterBuilder, "cast_impl", _cast(InterpreterBuilder.cast_impl))

@@ -13,7 +13,7 @@ import fusechain as fc
 from fusechain.runtime import torch_internals
 
 SOURCE = Path(fc.__file__).parent
-LAYERS = ["graph", "steps", "tracing", "kernel", "runtime", "ops", "nn", "bench", "cli", "__main__"]
+LAYERS = ["graph", "steps", "tracing", "kernel", "runtime", "ops", "nn", "patching", "bench", "cli", "__main__"]
 
 WITHOUT_TRITON = """
 import sys

@@ -10,9 +10,10 @@ from .ops.norms import gated_rms_norm, l2_norm, layer_norm, rms_norm
 from .ops.quantization import Quantized, quantize
 from .ops.residuals import add_layer_norm, add_residual, add_rms_norm, sandwich_rms_norm
 from .ops.rope import rope, rope_3d, rope_tables
+from .patching.patch import patch, unpatch
+from .patching.trust import prewarm, verify
 from .runtime.fuse import fuse, unfused
-from .runtime.tools import explain, prewarm
-from .runtime.verify import verify
+from .runtime.tools import explain
 
 __version__ = "0.1.0"
 
@@ -38,6 +39,7 @@ __all__ = [
     "l2_norm",
     "layer_norm",
     "nn",
+    "patch",
     "prewarm",
     "qk_norm_rope",
     "qk_norm_rope_cache",
@@ -50,6 +52,7 @@ __all__ = [
     "squared_relu",
     "swiglu",
     "unfused",
+    "unpatch",
     "verify",
     "write_cache",
 ]

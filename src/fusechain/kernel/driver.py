@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,8 +27,12 @@ class Loaded:
     compiled: Any  # Triton unloads a kernel when this is collected.
 
 
+_NOTHING = "import triton\n@triton.jit\ndef nothing():\n    pass\n"
+
+_started: dict[Any, tuple[Future[Any], Future[Any]]] = {}
 _loaded: dict[Any, Loaded] = {}
 _lock = threading.Lock()
+_pool = ThreadPoolExecutor(thread_name_prefix="fusechain")
 
 
 @functools.cache
@@ -68,22 +72,40 @@ def compile(kernel: Kernel, target: Target) -> Any:
     return triton.compile(_source(kernel), GPUTarget(target.backend, target.arch, target.warp_size), options)
 
 
-def load(kernel: Kernel, target: Target, device: torch.device) -> Loaded:
+def start(kernel: Kernel, target: Target, device: torch.device) -> tuple[Future[Any], Future[Any]]:
+    """Begin to build a kernel and its launcher. Triton's compiler leaves the GIL, so kernels build side by side."""
+    import triton
+
     key = (kernel.key, device)
     with _lock:
-        if key not in _loaded:
-            import triton
+        if key not in _started:
+            # Triton 3.6 builds a launcher for each signature with a C compiler. Started here, it reaches the disk
+            # cache while the kernel compiles. The call then fails for want of the kernel's metadata.
+            source = _source(kernel)
+            launcher = _pool.submit(lambda: triton.runtime.driver.active.launcher_cls(source, None))
+            _started[key] = _pool.submit(compile, kernel, target), launcher
+        return _started[key]
 
-            with torch.cuda.device(device), ThreadPoolExecutor(1) as pool:
-                # Triton 3.6 builds a launcher for each signature with a C compiler. Started here, it reaches the disk
-                # cache while the kernel compiles. The call then fails for want of the kernel's metadata.
-                launcher = pool.submit(triton.runtime.driver.active.launcher_cls, _source(kernel), None)
-                compiled = compile(kernel, target)
-                launcher.exception()
+
+def wake(device: torch.device) -> None:
+    """Have Triton pay its start-up costs in the background."""
+    if target := target_of(device):
+        start(Kernel("nothing", _NOTHING, (), target.warp_size, None, 1), target, device)
+
+
+def load(kernel: Kernel, target: Target, device: torch.device) -> Loaded:
+    key = (kernel.key, device)
+    if key not in _loaded:
+        wait(futures := start(kernel, target, device))
+        with _lock, torch.cuda.device(device):
+            if futures[0].exception():  # The next call tries again.
+                _started.pop(key, None)
+            if key not in _loaded:
+                compiled = futures[0].result()
                 run = compiled.run  # This loads the kernel, so it comes before `function`.
-            leading = (compiled.function, compiled.packed_metadata, None, None, None)
-            _loaded[key] = Loaded(run, leading, _resident(compiled, kernel.threads, device), compiled)
-        return _loaded[key]
+                leading = (compiled.function, compiled.packed_metadata, None, None, None)
+                _loaded[key] = Loaded(run, leading, _resident(compiled, kernel.threads, device), compiled)
+    return _loaded[key]
 
 
 def _resident(compiled: Any, threads: int, device: torch.device) -> int:

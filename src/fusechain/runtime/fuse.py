@@ -32,10 +32,13 @@ def fuse(function: Callable[..., R]) -> Callable[..., R]:
 
     On other devices the function itself runs. It gains a keyword ``out``, for the caller's own result buffers.
     """
-    fused = Fused(function)
+    return caller(Fused(function))
+
+
+def caller(fused: Fused) -> Callable[..., Any]:
     plans, is_unfused = fused.plans, UNFUSED.get
 
-    def call(*args: Any, **kwargs: Any) -> R:
+    def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             from . import dynamo
 

@@ -166,6 +166,8 @@ class PlanWriter:
         if functions.current:
             with code.block(f"if {code.constant(functions.current)}() != {device.index}"):
                 code.add(f"with {code.constant(torch.cuda.device)}({device.index}): return plan(args, kwargs)")
+        for kernel in program.kernels[1:]:
+            driver.start(kernel, target, device)
         kernels = [(kernel, driver.load(kernel, target, device)) for kernel in program.kernels]
         for symbol, size in program.chunks.items():
             code.add(f"{symbol} = {source(expr.substitute(size, {RESIDENT_PROGRAMS: kernels[0][1].resident}))}")

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..graph import expr
 from ..graph.chain import UnsupportedError
 from ..kernel import driver
 from ..kernel.program import Program
 from ..kernel.target import Target
-from ..tracing.trace import trace
+from ..tracing.trace import Trace, trace
+from .autograd import Differentiable
 from .fuse import Fused
 from .operators import empty
 from .plan import program_for
@@ -72,16 +74,19 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
 
 def prewarm(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Compile the kernels for calls like this one, with any number of rows, and for their backward. Nothing runs."""
     prepared = fused_of(function).prepare(function, args, kwargs)
-    if prepared is None or prepared.differentiable is None:
-        return
-    traced, differentiable = prepared.traced, prepared.differentiable
+    if prepared and prepared.differentiable:
+        for runner, tensors, values in launches_of(prepared.traced, prepared.differentiable):
+            runner.prepare(tensors, values)
+
+
+def launches_of(traced: Trace, differentiable: Differentiable) -> Iterator[tuple[Runner, list[Tensor], list[Any]]]:
+    """The forward and the backward of a traced call, with operands like those that they will get."""
     values = [traced.values[symbol] for symbol in traced.chain.symbols]
     given = {operand.node: operand.tensor for operand in traced.operands}
     runners = [differentiable.forward]
     with contextlib.suppress(UnsupportedError):  # A quantised result, say.
-        runners.append(differentiable.backward(differentiable.tracked).run)
+        runners += [differentiable.backward(differentiable.tracked).run] if differentiable.tracked else []
     for runner in runners:
         assert isinstance(runner, Runner)
         blanks = {
@@ -89,4 +94,4 @@ def prewarm(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
             for node in runner.chain.inputs
             if node not in given
         }
-        runner.prepare([(given | blanks)[node] for node in runner.chain.inputs], values)
+        yield runner, [(given | blanks)[node] for node in runner.chain.inputs], values

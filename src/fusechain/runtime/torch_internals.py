@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import functional_tensor
+from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch, _pytree
 
 bump_versions = torch._C._increment_version
@@ -17,6 +18,17 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _python_dispatch._disable_current_modes
 is_zero_tensor = torch.Tensor._is_zerotensor
 below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+def is_traced() -> bool:
+    """Whether a dispatch mode, a transform or another tracer is watching."""
+    is_transformed = transforms_active() or forward_ad._current_level >= 0
+    return bool(dispatch_modes() or is_transformed or is_jit_tracing() or _symbolic_trace._is_fx_tracing_flag)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, fake ones too."""
+    return tensor.untyped_storage()._cdata
 
 
 def tracer_tensors() -> set[type]:

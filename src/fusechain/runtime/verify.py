@@ -42,11 +42,6 @@ class Verification:
 
 
 def verify(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verification:
-    """Run the function fused and in PyTorch, on copies of the arguments, and compare all that it returns or changes.
-
-    A tensor agrees if NaNs and infinities coincide, and its relative error is within one unit in the last place of the
-    coarsest float in the chain.
-    """
     call: Any = function if hasattr(function, "fused") else fuse(function)
     # A deep copy keeps strides, alignment, and which tensors share memory.
     detached = map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, [args, kwargs])

@@ -1,0 +1,189 @@
+"""A Dynamo backend: rebuild each graph with a fused function for each group, and leave the rest as it is."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+from torch.utils.checkpoint import checkpoint
+
+from ..graph.chain import UnsupportedError
+from ..kernel import driver
+from ..tracing.trace import tensors_in
+from . import cutting, tidying
+from .cutting import Group
+from .operations import Operation, Role, classify, name_of, places_of, storages_of, value_of
+from .pieces import Piece, Source, symbol_of
+from .report import Entry, Record, Report
+from .trust import WATCHER
+
+UNROLLED = 4  # The most different chains that one line of a model may start. More come from a loop over sizes.
+
+
+class Backend:
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        record = Record()
+        forward = _Rewriter(module, record).rewritten().forward
+        self.report.records.append(record)
+
+        def run(*args: Any) -> Any:
+            record.runs += 1
+            return forward(*args)
+
+        return run
+
+
+COMPILED = Report("torch.compile")
+
+
+def compile_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """``torch.compile(model, backend="fusechain")``."""
+    run = Backend(COMPILED)(module, inputs)
+    if all(entry.reason for record in COMPILED.records for entry in record.entries):
+        COMPILED.warn()
+    return run
+
+
+class _Rewriter:
+    def __init__(self, module: fx.GraphModule, record: Record) -> None:
+        self.module, self.record = module, record
+        tidying.name_sizes(module.graph)
+        self.operations = {node: classify(node) for node in module.graph.nodes}
+        tidying.drop_unused(module.graph, self.operations)
+        tidying.redirect_updates(self.operations)
+        self.tokens = set(_token_sizes(module.graph))
+        self._pieces: dict[Any, Piece | str] = {}  # Equal groups share one, or the reason why there is none.
+        self.fused: dict[Group, tuple[Source, Piece]] = {}
+        self.refused: dict[Group, str] = {}
+        while True:
+            self.when = cutting.turns(self.operations)
+            self._choose(cutting.groups(self.operations, self.when))
+            # Outside a piece, an operation in place changes its tensor for real, so the others must be cut around it.
+            updates = [
+                (n, why) for group, why in self.refused.items() for n in group.rows if self.operations[n].updates
+            ]
+            if not updates:
+                break
+            for node, reason in updates:
+                self.operations[node] = Operation(Role.BARRIER, reason, 1, updates=True)
+
+    def _choose(self, groups: list[Group]) -> None:
+        self.fused, self.refused = {}, {}
+        sources = {group: Source(group, self.operations) for group in groups}
+        keys = {group: (s.text, repr(s.arguments(_describe))) for group, s in sources.items()}
+        starts = Counter(start for start, _ in {(_start(group), key) for group, key in keys.items()})
+        for group, source in sources.items():
+            reason = self._objection(group)
+            if starts[_start(group)] > UNROLLED:
+                reason = "it is in a loop whose sizes change, so each turn would need a kernel"
+            if not reason and keys[group] not in self._pieces:
+                self._pieces[keys[group]] = piece = Piece(source, self.record)
+                try:
+                    piece.rehearse(source, group, self.tokens)
+                except Exception as error:  # Whatever the tracer can't follow, PyTorch can run.
+                    self._pieces[keys[group]] = str(error) if isinstance(error, UnsupportedError) else repr(error)
+            found = reason or self._pieces[keys[group]]
+            if isinstance(found, str):
+                self.refused[group] = found
+            else:
+                self.fused[group] = source, found
+
+    def _objection(self, group: Group) -> str:
+        results = tensors_in([value_of(node) for node in group.outputs])
+        working = [node for node in group.rows if self.operations[node].launches]
+        if not results or not working or (len(working) == 1 and not self._gains_alone(working[0])):
+            return "it is one kernel already"
+        touched = {storage for node in (*group.inputs, *group.outputs) for storage in storages_of(node)}
+        if any(result.requires_grad for result in results):
+            for node, operation in self.operations.items():
+                is_later = operation.role is Role.BARRIER and self.when[node] > self.when[group.rows[0]]
+                if is_later and operation.launches and not touched.isdisjoint(storages_of(node.all_input_nodes[0])):
+                    return "the backward would need a tensor that the model changes in place"
+        return ""
+
+    def _gains_alone(self, node: fx.Node) -> bool:
+        """PyTorch's kernels reach copy speed only on contiguous operands of one shape, and without a reduction."""
+        tensors = tensors_in([value_of(other) for other in (node, *node.all_input_nodes)])
+        is_even = len({repr((x.shape, x.stride())) for x in tensors if x.ndim}) <= 1
+        # In place, it would change a tensor that an earlier piece has saved for its backward.
+        is_hazard = self.operations[node].updates and any(x.requires_grad for x in tensors)
+        return self.operations[node].reduces or not is_even or is_hazard
+
+    def rewritten(self) -> fx.GraphModule:
+        graph, values = fx.Graph(), dict[fx.Node, Any]()
+        owners = {node: group for group in self.fused for node in group.rows}
+
+        def emit(node: fx.Node) -> Any:
+            if node in values:
+                return values[node]
+            if group := owners.get(node):
+                source, piece = self.fused[group]
+                call = graph.call_function(_watched(piece, _start(group)[-1]), tuple(source.arguments(emit)))
+                values.update(dict.fromkeys(group.rows))
+                values.update({output: fx.Proxy(call)[place].node for place, output in enumerate(group.outputs)})
+            else:
+                copy = self._copy(graph, node, emit)
+                values[node] = copy.args[0] if self.operations[node].updates else copy
+            return values[node]
+
+        for node in sorted(self.operations, key=lambda node: (node.op != "placeholder", self.when[node])):
+            if self.operations[node].role is not Role.FREE:
+                emit(node)
+        self._record()
+        return fx.GraphModule(self.module, graph)
+
+    def _copy(self, graph: fx.Graph, node: fx.Node, emit: Callable[[fx.Node], Any]) -> fx.Node:
+        if name_of(node) != "tag_activation_checkpoint":
+            return graph.node_copy(node, emit)
+        # This is a note to Inductor. Run as it is, it would save everything, or draw other random numbers again.
+        inner = getattr(self.module, node.all_input_nodes[0].target)
+        options = {"context_fn": inner.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in inner.meta else {}
+        forward = _Rewriter(inner, self.record).rewritten().forward
+
+        def checkpointed(*args: Any) -> Any:
+            return checkpoint(forward, *args, use_reentrant=False, **options)
+
+        return graph.call_function(checkpointed, fx.node.map_arg(node.args[1:], emit))
+
+    def _record(self) -> None:
+        def entry(rows: Sequence[fx.Node], reason: str = "") -> Entry:
+            launches = sum(self.operations[node].launches for node in rows)
+            return Entry(" ".join(name_of(node).strip("_") for node in rows), places_of(rows[0])[-1], launches, reason)
+
+        self.record.entries += [entry(group.rows) for group in self.fused]
+        self.record.entries += [entry(group.rows, reason) for group, reason in self.refused.items()]
+        self.record.entries += [entry([node], found.reason) for node, found in self.operations.items() if found.reason]
+        devices = {x.device for group in self.fused for x in tensors_in(value_of(group.outputs[0]))}
+        self.record.is_on_gpu |= any(map(driver.target_of, devices))
+
+
+def _watched(piece: Piece, where: str) -> Callable[..., Any]:
+    call, watcher = piece.call, WATCHER.get
+
+    def chain(*args: Any) -> Any:
+        if watch := watcher():
+            watch(f"{piece.label} ({where})", call, args)
+        return call(*args)
+
+    return chain
+
+
+def _start(group: Group) -> tuple[str, ...]:
+    return tuple(places_of(group.rows[0]))
+
+
+def _describe(node: fx.Node) -> Any:
+    return [(x.dtype, x.device, x.shape, x.stride(), x.requires_grad) for x in tensors_in(value_of(node))]
+
+
+def _token_sizes(graph: fx.Graph) -> Iterator[Any]:
+    """The symbols that count rows in some input. Dynamo leaves widths open too, but those are only last axes."""
+    for node in graph.find_nodes(op="placeholder"):
+        if isinstance(x := value_of(node), Tensor):
+            for size in x.shape[:-1] if x.is_floating_point() or x.is_complex() else x.shape:
+                yield from getattr(symbol_of(size), "free_symbols", ())

@@ -1,0 +1,106 @@
+"""Cut a captured graph into groups of row operations.
+
+Each row operation waits until its first user needs it. Those that then meet, and share a value, form a group. All
+other operations keep their order, so no group can depend on itself, and random numbers are drawn as before.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, fx
+
+from ..graph.chain import topological
+from ..tracing.arguments import example_value
+from ..tracing.trace import tensors_in
+from .operations import Operation, Role, value_of
+
+# When a node runs: before the node at this place in the graph, and earlier the lower the second number is.
+Turn = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Group:
+    rows: tuple[fx.Node, ...]
+    nodes: tuple[fx.Node, ...]  # With the views and sizes that it computes itself, in the graph's order.
+    inputs: tuple[fx.Node, ...]
+    outputs: tuple[fx.Node, ...]
+
+
+def turns(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Turn]:
+    found: dict[fx.Node, Turn] = {}
+    spread: set[fx.Node] = set()  # Values that many rows share.
+    readers: dict[fx.Node, set[Turn]] = {}
+    limit = (0, 0)
+    for place, (node, operation) in reversed(list(enumerate(operations.items()))):
+        if operation.role in (Role.FIXED, Role.BARRIER):
+            found[node] = (place, 1)
+            limit = (place, 0) if operation.role is Role.BARRIER else limit
+            continue
+        readers[node] = set().union(
+            *(readers[u] if operations[u].role is Role.FREE else [found[u]] for u in node.users)
+        )
+        turn = min([limit, *(min(found[user], (found[user][0], 0)) for user in node.users)])
+        if any(found[user] == turn and (user in spread or _spreads(node, user, operations)) for user in node.users):
+            spread.add(node)
+            # Each row would compute it again. That pays only for a cheap value that needn't be stored anyway.
+            if operation.role is Role.ROW and (operation.reduces or len(readers[node]) > 1):
+                turn = (turn[0], turn[1] - 1)
+                spread.remove(node)
+        found[node] = turn
+    return found
+
+
+def _spreads(node: fx.Node, user: fx.Node, operations: Mapping[fx.Node, Operation]) -> bool:
+    """Whether the user broadcasts the node's value over rows, and not only along one."""
+    small, large = value_of(node), value_of(user)
+    if operations[user].role is not Role.ROW or not (isinstance(small, Tensor) and isinstance(large, Tensor)):
+        return False
+    own, wanted = ([example_value(size) for size in x.shape] for x in (small, large))
+    own = [1] * (len(wanted) - len(own)) + own
+    while own and own[-1] == 1:
+        own.pop()
+    return any(size == 1 != other for size, other in zip(own, wanted))
+
+
+def groups(operations: Mapping[fx.Node, Operation], when: Mapping[fx.Node, Turn]) -> list[Group]:
+    @functools.cache
+    def sources(node: fx.Node) -> frozenset[fx.Node]:
+        """The tensors of which it is a view or a size."""
+        if operations[node].role is Role.FREE:
+            return frozenset().union(*map(sources, node.all_input_nodes))
+        return frozenset([node] if isinstance(value_of(node), Tensor | tuple) else [])
+
+    members: dict[tuple[Turn, fx.Node], list[fx.Node]] = {}  # For a turn and a tensor, the rows that touch it then.
+    for node, operation in operations.items():
+        if operation.role is Role.ROW:
+            keys = [(when[node], x) for other in (node, *node.all_input_nodes) for x in sources(other)]
+            joined = {id(rows): rows for key in keys if (rows := members.get(key))}
+            rows = [*(row for part in joined.values() for row in part), node]
+            members |= {key: rows for key, part in members.items() if id(part) in joined} | dict.fromkeys(keys, rows)
+    order = {node: place for place, node in enumerate(operations)}.__getitem__
+
+    def group(rows: list[fx.Node]) -> Group:
+        inside = set(rows)
+        feeding = topological(rows, lambda node: [x for x in node.all_input_nodes if operations[x].role is Role.FREE])
+        # A view that others share stays outside: the gradient of a part would be padded to the whole.
+        for node in sorted(set(feeding) - inside, key=order, reverse=True):
+            if not sources(node).isdisjoint(rows) or (tensors_in(value_of(node)) and inside.issuperset(node.users)):
+                inside.add(node)
+        inside -= {x for x in inside if operations[x].role is Role.FREE and not inside.issuperset(_tuples(x))}
+
+        def escapes(node: fx.Node) -> bool:
+            return any(u not in inside or (operations[u].role is Role.FREE and escapes(u)) for u in node.users)
+
+        nodes = sorted(inside, key=order)
+        inputs = dict.fromkeys(other for node in nodes for other in node.all_input_nodes if other not in inside)
+        rows = sorted(rows, key=order)
+        return Group(tuple(rows), tuple(nodes), tuple(inputs), tuple(filter(escapes, rows)))
+
+    return [group(rows) for rows in {id(rows): rows for rows in members.values()}.values()]
+
+
+def _tuples(node: fx.Node) -> list[fx.Node]:
+    return [other for other in node.all_input_nodes if isinstance(value_of(other), tuple | list)]

@@ -1,0 +1,156 @@
+"""What each node of a captured graph is to a chain. The tracer is asked, so this has no list of row operations."""
+
+from __future__ import annotations
+
+import enum
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..graph import sizes
+from ..graph.chain import UnsupportedError, topological
+from ..graph.code import Code
+from ..runtime import torch_internals
+from ..steps import SPELLINGS
+from ..steps.reductions import COMBINE
+from ..tracing.arguments import Arguments, example_value
+from ..tracing.proxy import Proxy
+from ..tracing.trace import leaves, map_leaves, tensors_in
+from ..tracing.tracer import Tracer
+from .report import place
+
+_PRODUCTS = re.compile(r"linear|matmul|einsum|(_grouped_|grouped_|_scaled_|add|badd)?b?mm|conv.*|.*attention.*")
+_PYTHON = ("_operator", "builtins", "math")
+
+
+class Role(enum.Enum):
+    FREE = "a view or a size, which launches nothing"
+    ROW = "a row operation"
+    FIXED = "it keeps its place among the others of this kind"
+    BARRIER = "it changes a tensor or a mode, so that nothing may move across it"
+
+
+@dataclass
+class Operation:
+    role: Role
+    reason: str = ""  # Why it can't be fused, if it launches a row kernel.
+    launches: int = 0
+    reduces: bool = False
+    updates: bool = False  # It changes its first argument.
+
+
+def value_of(node: fx.Node) -> Any:
+    """The fake tensor or the symbolic number that Dynamo has for the node."""
+    return node.meta.get("example_value")
+
+
+def name_of(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
+
+
+def places_of(node: fx.Node) -> list[str]:
+    """The lines of the model that led to it, outermost first."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    return [place(file, line) for file, line in frames if not file.startswith(torch.__path__[0] + "/")] or ["torch.nn"]
+
+
+def storages_of(node: fx.Node) -> set[Any]:
+    return {torch_internals.storage_key(x) for x in tensors_in(value_of(node)) if _is_ordinary(x)}
+
+
+def example(value: Any) -> Any:
+    """A meta tensor or a plain number, as in the captured call."""
+    if isinstance(value, Tensor):
+        shape, strides = (list(map(example_value, sizes)) for sizes in (value.shape, value.stride()))
+        offset = example_value(value.storage_offset())
+        span = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
+        blank = torch.empty(span, dtype=value.dtype, device="meta").as_strided(shape, strides, offset)
+        return blank.requires_grad_(value.requires_grad)
+    return float(value.node.hint or 1.0) if isinstance(value, torch.SymFloat) else example_value(value)
+
+
+def classify(node: fx.Node) -> Operation:
+    value = value_of(node)
+    if node.op not in ("call_function", "call_method"):
+        return Operation(Role.BARRIER if node.op in ("output", "call_module") else Role.FIXED)
+    if _is_number(value) and _is_known(node):
+        return Operation(Role.FREE)
+    inputs = {storage for other in node.all_input_nodes for storage in storages_of(other)}
+    is_alias = not inputs.isdisjoint(storages_of(node))
+    try:
+        return _rehearse(node, is_alias)
+    except UnsupportedError as error:
+        # What returns its argument, or nothing, is called for its effect. Norms over a batch keep statistics.
+        is_pure = _is_known(node) and tensors_in(value) and not is_alias and "_norm" not in name_of(node)
+        role = Role.FIXED if is_pure and not node.is_impure(impure_random=False) else Role.BARRIER
+        changes = name_of(node).endswith(("_", "setitem")) or "out" in node.kwargs
+        if _PRODUCTS.fullmatch(name_of(node)) or not (changes or (tensors_in(value) and not is_alias)):
+            return Operation(role)
+        return Operation(role, re.sub(r"^fuse can't trace .*?: |; call it outside.*", "", str(error)), 1)
+
+
+def _is_number(value: Any) -> bool:
+    kinds = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+    return all(isinstance(leaf, kinds) for leaf in leaves(value))
+
+
+def _is_known(node: fx.Node) -> bool:
+    """Whether it is one of Python's or PyTorch's plain functions, which run no code of the model."""
+    module = getattr(node.target, "__module__", None) or ""
+    is_torch = module.partition(".")[0] == "torch" and not module.startswith(("torch.ops", "torch._ops", "torch._high"))
+    return node.op == "call_method" or is_torch or module in _PYTHON
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in torch_internals.tracer_tensors() and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _rehearse(node: fx.Node, is_alias: bool) -> Operation:
+    """Run the one operation on proxies."""
+    function: Any = node.target
+    if not (node.op == "call_method" or function in SPELLINGS or getattr(function, "__module__", "") in _PYTHON):
+        raise UnsupportedError("it isn't a row operation that fuse knows")
+    results = tensors_in(value_of(node))
+    tensors = [*results, *(x for other in node.all_input_nodes for x in tensors_in(value_of(other)))]
+    if not tensors or not all(map(_is_ordinary, tensors)) or len({x.device for x in tensors}) > 1:
+        raise UnsupportedError("its operands aren't plain tensors on one device")
+    token = sizes.ACTIVE.set(sizes.Sizes())
+    try:
+        arguments = Arguments(Code(), tensors[0].device, merge=lambda tensor: False)
+
+        def stand_in(value: Any) -> Any:
+            return arguments.visit(example(value), "x", "x") if isinstance(value, Tensor) else example(value)
+
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda other: map_leaves(stand_in, value_of(other)))
+        with torch.no_grad(), Tracer(tensors[0].device) as tracer:
+            is_method = node.op == "call_method"
+            result = getattr(args[0], function)(*args[1:], **kwargs) if is_method else function(*args, **kwargs)
+            proxies = [leaf for leaf in leaves([result, args[:1]]) if isinstance(leaf, Proxy)]
+            steps = topological(proxy.node for proxy in proxies)
+    except UnsupportedError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(f"fuse doesn't take this form of the call ({error})") from None
+    finally:
+        sizes.ACTIVE.reset(token)
+    if not tracer.changed and (is_alias or (args and result is args[0])):
+        return Operation(Role.FREE)
+    reductions = [step for step in steps if step.op in COMBINE]
+    if any(step.op in ("take", "unreadable") for step in steps):
+        raise UnsupportedError("only PyTorch reports an index out of range")
+    if any(min(step.attrs) < step.ndim - len(step.attrs) for step in reductions):
+        raise UnsupportedError("it reduces an axis other than the last")
+    if any(map(_is_transposed, tensors)):
+        raise UnsupportedError("a tensor's last axis isn't the one along which it lies in memory")
+    if "out" in node.kwargs:
+        raise UnsupportedError("it has out=")
+    launches = 0 if name_of(node).startswith(("empty", "new_empty")) else 1
+    return Operation(Role.ROW, launches=launches, reduces=bool(reductions), updates=bool(tracer.changed))
+
+
+def _is_transposed(tensor: Tensor) -> bool:
+    axes = [(example_value(size), example_value(stride)) for size, stride in zip(tensor.shape, tensor.stride())]
+    return len(axes) > 1 and axes[-1][0] > 1 and any(size > 1 and 0 < stride < axes[-1][1] for size, stride in axes)

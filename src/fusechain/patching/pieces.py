@@ -1,0 +1,131 @@
+"""A group of a graph's operations as a fused function."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..graph import expr
+from ..graph.chain import Node, UnsupportedError
+from ..graph.code import execute
+from ..kernel import driver, layout
+from ..kernel.target import Target
+from ..runtime.autograd import Differentiable
+from ..runtime.fuse import Fused, caller
+from ..runtime.plan import program_for
+from ..runtime.planning import Prepared
+from ..runtime.runner import Runner
+from ..runtime.tools import launches_of
+from ..tracing.arguments import example_value
+from ..tracing.trace import Trace, leaves, tensors_in, trace
+from .cutting import Group
+from .operations import Operation, example, name_of, value_of
+from .report import Record
+
+PLANS = 8  # One serves all leading sizes. A piece that needs more has a width that keeps changing.
+
+
+class Source:
+    """The group as Python. Its arguments are the `tensors`, then a tuple of the `numbers` if there are any."""
+
+    def __init__(self, group: Group, operations: dict[fx.Node, Operation]) -> None:
+        self.tensors = [node for node in group.inputs if tensors_in(value_of(node))]
+        graph, values = fx.Graph(), dict[fx.Node, Any]()
+        axes: dict[Any, tuple[fx.Node, int]] = {}
+        for count, node in enumerate(self.tensors):
+            values[node] = graph.placeholder(f"x{count}")
+            for axis, size in enumerate(getattr(value_of(node), "shape", ())):
+                axes.setdefault(symbol_of(size), (values[node], axis))
+        # A size is read from a tensor where it can be, so that the trace knows the two for the same.
+        others = [node for node in group.inputs if node not in values]
+        self.numbers = [node for node in others if symbol_of(value_of(node)) not in axes]
+        given = graph.placeholder("numbers") if self.numbers else None
+        for node in others:
+            if node in self.numbers:
+                values[node] = graph.call_function(operator.getitem, (given, self.numbers.index(node)))
+            else:
+                values[node] = graph.call_method("size", axes[symbol_of(value_of(node))])
+        for node in group.nodes:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if operations[node].updates:  # Later readers take this node for the tensor, so a copy can stand in.
+                args = (graph.call_method("clone", args[:1]), *args[1:])
+            result = graph.create_node(node.op, node.target, args, kwargs)
+            values[node] = args[0] if operations[node].updates else result
+        graph.output(tuple(values[node] for node in group.outputs))
+        code = graph.python_code("self")
+        words = [name_of(node).strip("_") for node in group.rows]
+        self.words, self.name = " ".join(words), "_".join(list(dict.fromkeys(words))[:6])
+        self.text, self._globals = code.src.replace("def forward(self, ", "def piece("), code.globals
+
+    def function(self) -> Callable[..., Any]:
+        function = execute(self.text, self._globals | {"__name__": "captured"}, keep_source=True)["piece"]
+        function.__name__ = self.name
+        return function
+
+    def arguments(self, lookup: Callable[[fx.Node], Any]) -> list[Any]:
+        return [*map(lookup, self.tensors), *([tuple(map(lookup, self.numbers))] if self.numbers else [])]
+
+
+def symbol_of(size: Any) -> Any:
+    """Equal for sizes that Dynamo knows to be equal."""
+    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else size
+
+
+class Piece(Fused):
+    """A fused function that leaves to PyTorch the calls that it can't take, and says so in the record."""
+
+    def __init__(self, source: Source, record: Record) -> None:
+        super().__init__(source.function())
+        self.call, self.record, self.label = caller(self), record, source.words
+        self._plans_left = PLANS
+
+    def prepare(self, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared | None:
+        reason = f"it has met {PLANS} kinds of operands, and each would compile anew"
+        try:
+            if self._plans_left:
+                prepared = super().prepare(call, args, kwargs)
+                self._plans_left -= prepared is not None
+                return prepared
+        except UnsupportedError as error:
+            self._plans_left, reason = 0, str(error)
+        self.record.declined.setdefault(self.label, reason)
+        return None
+
+    def rehearse(self, source: Source, group: Group, tokens: set[Any]) -> None:
+        """Raise unless the piece suits a kernel, and start to compile that. `tokens` are the sizes that will vary."""
+        results = tensors_in([value_of(node) for node in group.outputs])
+        device, args = results[0].device, source.arguments(lambda node: example(value_of(node)))
+        if not source.tensors or not any(result.is_floating_point() for result in results):
+            raise UnsupportedError("it works on masks or positions, or makes a constant")
+        with torch.set_grad_enabled(any(result.requires_grad for result in results)):
+            traced = trace(self.function, args, {}, device)
+        fakes = tensors_in([value_of(node) for node in source.tensors])
+        for operand, fake in zip(traced.operands, fakes):
+            for size, found in zip(operand.node.shape, fake.shape):
+                if isinstance(size, int) and tokens.intersection(getattr(symbol_of(found), "free_symbols", ())):
+                    raise UnsupportedError("its rows are as long as a sequence, so each length would need a kernel")
+        if not all(_lies_alike(node, fake, traced) for node, fake in zip(leaves(traced.result), results)):
+            raise UnsupportedError("its result would lie in memory otherwise than PyTorch's")
+        wanted = [place for place, operand in enumerate(traced.operands) if operand.tensor.requires_grad]
+        wanted = wanted if any(result.requires_grad for result in results) else []
+        differentiable = Differentiable(traced.chain, wanted, lambda chain: Runner(chain, traced.names))
+        if differentiable.refusals:
+            raise UnsupportedError(next(iter(differentiable.refusals.values())))
+        target = driver.target_of(device)
+        for runner, tensors, _ in launches_of(traced, differentiable):
+            program = program_for(runner.chain, tensors, traced.values, target or Target.named("sm_90"), traced.names)
+            for kernel in program.kernels if target else ():
+                driver.start(kernel, target, device)
+
+
+def _lies_alike(node: Node, fake: Tensor, traced: Trace) -> bool:
+    """The code after a piece may view its result in ways that only PyTorch's strides allow."""
+    if node not in traced.chain.outputs:
+        return False
+    strides = expr.substitute(layout.of_buffer(node).strides, traced.values)
+    axes = zip(map(example_value, fake.shape), map(example_value, fake.stride()), strides)
+    return all(size <= 1 or theirs == ours for size, theirs, ours in axes)

@@ -1,0 +1,102 @@
+"""What was fused, what wasn't, and why."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """A chain that was fused, or operations that weren't."""
+
+    operations: str
+    where: str
+    launches: int  # In eager PyTorch.
+    reason: str = ""  # Why it stays with PyTorch.
+
+
+@dataclass(eq=False)
+class Record:
+    """One captured graph."""
+
+    entries: list[Entry] = field(default_factory=list)
+    declined: dict[str, str] = field(default_factory=dict)  # Chains that have since left some calls to PyTorch.
+    is_on_gpu: bool = False
+    runs: int = 0
+
+
+@dataclass(eq=False)
+class Report:
+    """It fills as the model runs. Launches are those outside matrix products and attention, over all calls so far."""
+
+    name: str
+    records: list[Record] = field(default_factory=list)
+    uncaptured: dict[str, str] = field(default_factory=dict)  # Code that Dynamo didn't capture, with the reason.
+
+    def _runs(self, *, fused: bool) -> Counter[Entry]:
+        runs = Counter[Entry]()
+        for record in self.records:
+            for entry in record.entries:
+                runs[entry] += record.runs * (fused != bool(entry.reason))
+        return +runs
+
+    @property
+    def fused(self) -> Counter[Entry]:
+        """How often each chain has run."""
+        return self._runs(fused=True)
+
+    @property
+    def unfused(self) -> Counter[Entry]:
+        return self._runs(fused=False)
+
+    @property
+    def launches_before(self) -> int:
+        return _launches(self.fused + self.unfused)
+
+    @property
+    def launches_after(self) -> int:
+        return self.fused.total() + _launches(self.unfused)
+
+    def warn(self) -> None:
+        warnings.warn(f"fusechain has fused nothing so far.\n{self}", stacklevel=2)
+
+    def __repr__(self) -> str:
+        if not self.records:
+            lines = [f"{self.name}: nothing is captured yet. Chains are found as the model runs."]
+        else:
+            lines = [
+                f"{self.name}: {self.launches_before} row launches in eager PyTorch, {self.launches_after} when fused, "
+                "in the captured code of all calls so far."
+            ]
+        if self.fused and not any(record.is_on_gpu for record in self.records):
+            lines.append("No kernel runs on this device. These are the chains that a GPU would fuse.")
+        lines += _section("Fused (runs, eager launches, operations, place):", _rows(self.fused))
+        lines += _section("Left to PyTorch:", _rows(self.unfused))
+        declined = {name: reason for record in self.records for name, reason in record.declined.items()}
+        lines += _section("Left to PyTorch in some calls:", (f"{name}: {why}" for name, why in declined.items()))
+        lines += _section("Not captured:", (f"{name}: {reason}" for name, reason in self.uncaptured.items()))
+        return "\n".join(lines)
+
+
+def place(filename: str, line: int | str) -> str:
+    return f"{os.path.basename(filename)}:{line}"
+
+
+def _launches(runs: Counter[Entry]) -> int:
+    return sum(entry.launches * count for entry, count in runs.items())
+
+
+def _rows(runs: Counter[Entry]) -> list[str]:
+    return [
+        f"{count:5} {entry.launches:3}  {entry.operations} ({entry.where}){entry.reason and ': '}{entry.reason}"
+        for entry, count in runs.items()
+    ]
+
+
+def _section(title: str, rows: Iterable[str]) -> list[str]:
+    lines = [f"  {row}" for row in rows]
+    return [title, *lines] if lines else []
