@@ -71,6 +71,7 @@ def test_overlapping_kernels_are_counted_once():
         ("sm90_xmma_fprop_implicit_gemm_bf16bf16_bf16f32_f32_execute_segment_k_off_kernel__5x_cudnn", True),
         ("triton_tem_fused_mm_0", True),
         ("triton_poi_fused__scaled_dot_product_cudnn_attention_add_cat_mul_3", False),
+        ("kernel_cutlass__rope_kernel_tensorptrbf16gmem_0", False),
         ("Gemma3RMSNorm_kernel", False),
         ("void at::native::vectorized_elementwise_kernel<4, at::native::bfloat16_copy_kernel_cuda>", False),
         ("Memcpy DtoD (Device -> Device)", False),

@@ -5,16 +5,19 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from fusechain.bench import offline, runner, suites, tables
+from fusechain.bench import machine, offline, plots, runner, suites, tables
 from fusechain.bench.case import BASELINES, LIBRARIES, OURS, is_installed
 from fusechain.bench.measure import PARTS, Settings
 from fusechain.bench.models import runner as model_runner
 from fusechain.bench.models.cases import CASES as MODELS
-from fusechain.bench.record import WHOLE_CASE, Report, Row, describe_machine
+from fusechain.bench.record import WHOLE_CASE, Report, Row
+from fusechain.bench.suites import sweep
 
 RIVALS = (*BASELINES, *LIBRARIES)
 MEMORY_PER_JOB = 4.5 * 2**30
@@ -31,15 +34,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _bench(args: argparse.Namespace) -> int:
-    cases, models = suites.catalog(), {case.name: case for case in MODELS}
+    if args.seed is not None and not args.sweep:
+        raise ValueError("--seed is for the sweep; give --sweep N too")
+    seed = args.seed or 0
+    catalog = partial(sweep.catalog, args.sweep, seed) if args.sweep else suites.catalog
+    cases, models = catalog(), {} if args.sweep else {case.name: case for case in MODELS}
     names = suites.select([*cases, *models], args.filters)
     if args.list:
         print("\n".join(names))
         return 0
 
     has_gpu = torch.cuda.is_available()
-    report = Report(describe_machine(), [Row.of(cases[name]) for name in names if name in cases])
+    report = Report(machine.describe(), [Row.of(cases[name]) for name in names if name in cases])
     report.models = [models[name].row() for name in names if name in models]
+    if args.sweep:
+        report.machine["seed"] = str(seed)
 
     def save() -> None:
         if args.json:
@@ -51,7 +60,7 @@ def _bench(args: argparse.Namespace) -> int:
     try:
         if has_gpu:
             rivals = frozenset(name for name in args.against if name not in args.without and is_installed(name))
-            settings = Settings(rivals, frozenset(args.parts), args.jobs or _default_jobs(), args.time_limit)
+            settings = Settings(rivals, frozenset(args.parts), args.jobs or _default_jobs(), args.time_limit, catalog)
             if report.rows:
                 runner.run(report, settings, save)
             model_runner.run(report, models, settings, save)
@@ -68,7 +77,20 @@ def _bench(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    print(tables.render(Report.load(args.file), markdown=True))
+    reports = [Report.load(file) for file in args.files]
+    if args.plots:
+        if not find_spec("matplotlib"):
+            raise ValueError("--plots needs matplotlib: pip install 'fusechain[bench]'")
+        paths = plots.draw(reports, args.plots)
+        if not paths:
+            raise ValueError("there is nothing to plot: no result has a GPU time beside a copy's or a rival's")
+        print(f"Wrote {', '.join(map(str, paths))}", file=sys.stderr)
+    print("\n\n".join(tables.render(report, markdown=True) for report in reports))
+    return 0
+
+
+def _info(_: argparse.Namespace) -> int:
+    print("\n".join(f"{name}: {value}" for name, value in machine.diagnose().items()))
     return 0
 
 
@@ -107,6 +129,8 @@ def _parser() -> argparse.ArgumentParser:
     add = bench.add_argument
     add("filters", nargs="*", metavar="FILTER", help="run the cases whose name contains this text or matches this glob")
     add("--list", action="store_true", help="print the names of the cases and stop")
+    add("--sweep", type=_positive, metavar="N", help="draw N cases at random, in place of the usual ones")
+    add("--seed", type=int, metavar="S", help="the seed of the sweep (default: 0)")
     add("--json", type=Path, metavar="FILE", help="save the results, also if the run is interrupted")
     add("--against", type=_some_of(RIVALS), default=RIVALS, metavar="A,B", help=f"default: {', '.join(RIVALS)}")
     add(
@@ -116,7 +140,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="A,B",
         help="leave these out; flashinfer-cuda is the part of FlashInfer that takes a minute to build",
     )
-    add("--parts", type=_some_of(PARTS), default=PARTS, metavar="A,B", help=f"what to time: {', '.join(PARTS)}")
+    add(
+        "--parts",
+        type=_some_of(PARTS),
+        default=PARTS,
+        metavar="A,B",
+        help=f"what to time: {', '.join(PARTS)}; for a model, gpu is its profile and host its wall time",
+    )
     add("--jobs", type=_positive, metavar="N", help="processes that compile (default: one a core, as memory allows)")
     add(
         "--time-limit",
@@ -128,5 +158,8 @@ def _parser() -> argparse.ArgumentParser:
 
     report = commands.add_parser("report", help="print the results saved by `bench --json` as Markdown tables")
     report.set_defaults(command=_report)
-    report.add_argument("file", type=Path)
+    report.add_argument("files", type=Path, nargs="+", metavar="FILE")
+    report.add_argument("--plots", type=Path, metavar="DIR", help="also draw the results of all the files, as PNG")
+
+    commands.add_parser("info", help="print what a bug report needs").set_defaults(command=_info)
     return parser

@@ -2,5 +2,5 @@
 
 ``suites`` and ``peers`` say what is measured. On a GPU, ``runner`` hands the cases to ``worker`` processes, in which
 ``measure`` checks and times them; without one, ``offline`` checks and compiles them. Both fill a ``record.Report``,
-which ``targets`` judges and ``tables`` prints. ``models`` has the cases and the runner for whole models.
+which ``targets`` judges, ``tables`` prints and ``plots`` draws. ``models`` has the cases and runner for whole models.
 """

@@ -21,6 +21,9 @@ Call = Callable[[], Any]
 Bind = Callable[..., Call]
 Size = tuple[int, ...]
 
+SMALL_TOKENS, LARGE_BYTES = 128, 64e6
+SWEEP = "sweep"
+
 OURS, OURS_IN_PLACE = "fusechain", "fusechain-in-place"
 COPY, EAGER, COMPILE, COMPILE_CASTS = BASELINES = ("copy", "eager", "compile", "compile-casts")
 LIGER, SLOW_TO_BUILD = "liger", "flashinfer-cuda"
@@ -60,7 +63,8 @@ class Job:
     operations: int = 1  # Counted as a kernel library would: add, norm and quantise are three.
     exact: bool = False  # Our result must equal the reference bit for bit.
     backward: bool = False
-    spared_passes: int = 0  # See Case.bytes_moved.
+    spared: Sequence[int] = ()  # See Case.bytes_moved.
+    wrapped: Bind | None = None  # Is timed in place of `ours`, and reaches its kernel through a module or a compiler.
 
     def cases(
         self,
@@ -85,10 +89,12 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     first_call: bool = False
     suite: str = ""
+    view: str = ""
 
     @property
     def name(self) -> str:
         suffix = "" if self.dtype == torch.bfloat16 else str(self.dtype).replace("torch.float", "-fp")
+        suffix += self.view and f"-{self.view}"
         return f"{self.suite}/{self.job.name}/{'x'.join(map(str, self.size))}{suffix}"
 
     def shrunk(self) -> Case:
@@ -98,7 +104,7 @@ class Case:
         return replace(self, size=(self.size[0] + count, *self.size[1:]))
 
     def inputs(self, device: str) -> tuple[Any, ...]:
-        inputs = self.job.inputs(Draw(device, self.dtype), *self.size)
+        inputs = self.job.inputs(Draw(device, self.dtype, self.view), *self.size)
         if not self.job.backward:
             return inputs
         return tuple(x.detach().requires_grad_() if isinstance(x, Tensor) else x for x in inputs)
@@ -106,7 +112,7 @@ class Case:
     def explain(self) -> Any:
         """fusechain's account of the forward pass at full size."""
         with torch.no_grad():
-            call = self.job.ours(*self.job.inputs(Draw("meta", self.dtype), *self.size))
+            call = self.job.ours(*self.job.inputs(Draw("meta", self.dtype, self.view), *self.size))
             return fc.explain(call.func, *call.args, **call.keywords)
 
     def bytes_moved(self) -> int:
@@ -115,9 +121,9 @@ class Case:
         if not self.job.backward:
             return forward
         # The backward reads the inputs and the results' gradients, as much again, and writes the inputs' gradients.
-        # It spares a pass over the first input where it can read a sum for its terms, or two terms share a gradient.
-        leaves = _leaves(self.inputs("meta"))
-        return 2 * forward + sum(leaf.nbytes for leaf in leaves) - self.job.spared_passes * leaves[0].nbytes
+        # It spares a pass over an input that it doesn't need, or whose gradient is the same tensor as another.
+        sizes = [leaf.nbytes for leaf in _leaves(self.inputs("meta"))]
+        return 2 * forward + sum(sizes) - sum(sizes[index] for index in self.job.spared)
 
     def expected(self, device: str) -> list[Tensor]:
         """The reference's results. Like `results`, on inputs that are the same every time."""
@@ -132,14 +138,14 @@ class Case:
     def contenders(self, rivals: Container[str] = ()) -> list[Contender]:
         """Ours first, then the chosen rivals that support this case, with the slowest to build last."""
         job = self.job
-        ours = [Contender(OURS, job.ours)]
+        ours = [Contender(OURS, job.wrapped or job.ours)]
         if out := job.out:
             ours.append(Contender(OURS_IN_PLACE, lambda *xs: partial(job.ours(*xs), out=out(*xs)), in_place=True))
         others = [
             self._eager,
             *(peer for peer in job.peers if peer.widths is None or self.size[-1] in peer.widths),
-            Contender(COMPILE, _compiled(job.reference)),
-            Contender(COMPILE_CASTS, _compiled(job.reference, emulate_precision_casts=True)),
+            Contender(COMPILE, lambda *xs: partial(compiled(job.reference), *xs)),
+            Contender(COMPILE_CASTS, lambda *xs: partial(compiled(job.reference, emulate_precision_casts=True), *xs)),
         ]
         chosen = sorted((c for c in others if c.name in rivals), key=lambda c: c.name == SLOW_TO_BUILD)
         return [self._whole(contender) for contender in ours + chosen]
@@ -152,14 +158,11 @@ class Case:
         return replace(contender, bind=partial(_with_backward, contender.bind)) if self.job.backward else contender
 
 
-def _compiled(function: Callable[..., Any], **options: Any) -> Bind:
-    @cache  # Deferred, since torch.compile takes seconds to import.
-    def compiled() -> Callable[..., Any]:
-        # The cases of a job share one function, and so one allowance of recompilations.
-        import_module("torch._dynamo").config.recompile_limit = 64
-        return torch.compile(function, fullgraph=True, dynamic=False, options=options)
-
-    return lambda *inputs: partial(compiled(), *inputs)
+@cache
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    # The cases of a job share one function, and so one allowance of recompilations.
+    import_module("torch._dynamo").config.recompile_limit = 64
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 def _leaves(inputs: Sequence[Any]) -> list[Tensor]:

@@ -59,6 +59,8 @@ def run(report: Report, settings: Settings, save: Callable[[], None]) -> None:
     """Processes start together, since importing torch takes seconds, and then measure one at a time."""
     cases = settings.catalog()
     rows = [row for row in report.rows if cases[row.name].first_call]
+    if not rows:
+        return
     batch = max(settings.jobs // 2, 1)
     command = [sys.executable, "-c", IMPORT_TIMER]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as importer:

@@ -1,10 +1,14 @@
 """Random inputs with the shapes and magnitudes that models have."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+STRIDED, MISALIGNED = "strided", "misaligned"
 
 
 class Rotary(NamedTuple):
@@ -21,9 +25,14 @@ class Rotary(NamedTuple):
 class Draw:
     device: str
     dtype: torch.dtype
+    view: str = ""
 
     def __call__(self, *shape: int) -> Tensor:
-        return torch.randn(shape, device=self.device, dtype=self.dtype)
+        """An activation. Strided, it has a gap after each row; misaligned, it starts one element into its buffer."""
+        randn = partial(torch.randn, device=self.device, dtype=self.dtype)
+        if self.view == STRIDED:
+            return randn(*shape[:-1], shape[-1] + 64)[..., : shape[-1]]
+        return randn(math.prod(shape) + 1)[1:].view(shape) if self.view == MISALIGNED else randn(shape)
 
     def near(self, centre: float, *shape: int) -> Tensor:
         """A parameter: weights lie near 1, biases near 0."""

@@ -124,7 +124,8 @@ class Measurer:
                 row.gpu_us |= self.gpu.time(self._graphs(row, {EAGER: calls[EAGER]}, 1), EAGER_ROUNDS)
             if case.kind == "small":
                 row.behind_matmul_us = self._time_behind_matmul(row, fast)
-        if "host" in self.settings.parts and case.kind == "small" and OURS in calls and not case.job.backward:
+        is_direct = not case.job.backward and not case.job.wrapped
+        if "host" in self.settings.parts and case.kind == "small" and OURS in calls and is_direct:
             eager_calls = {name: bound[0] for name, bound in calls.items() if name not in (COPY, EAGER, COMPILE_CASTS)}
             row.host_us = host.per_call(case, eager_calls, self.gpu)
             row.operands, row.results = host.count_tensors(case.job.ours(*inputs[False][0]))

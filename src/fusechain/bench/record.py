@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import json
-import platform
 import sys
 import time
 from dataclasses import asdict, dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from fusechain.bench.case import Case
+from fusechain.bench.case import LIBRARIES, SWEEP, Case
 
 WHOLE_CASE = "case"  # Stands for a contender's name where a failure is nobody's in particular.
-PEERS = ("liger-kernel", "fla-core", "flashinfer-python", "sglang", "quack-kernels")
-PACKAGES = ("fusechain", "triton", "transformers", "diffusers", *PEERS)
 MODEL_TOLERANCE = 0.1  # Rounding at other points moves a bf16 model's results and gradients by a few percent.
 STARTED = time.monotonic()
 
@@ -53,6 +47,15 @@ class Row:
     def of(cls, case: Case) -> Row:
         in_place = [peer.name for peer in case.job.peers if peer.in_place]
         return cls(case.name, case.kind, case.size[-1], case.job.operations, case.job.backward, in_place)
+
+    @property
+    def is_swept(self) -> bool:
+        return self.name.startswith(f"{SWEEP}/")
+
+    @property
+    def faults(self) -> dict[str, str]:
+        """The failures to report. A peer that can't take one of the sweep's cases is only left out of it."""
+        return {who: why for who, why in self.failures.items() if not (self.is_swept and who in LIBRARIES)}
 
     def valid(self, times: dict[str, float]) -> dict[str, float]:
         """A contender with a wrong result is timed for whoever debugs it, but is never shown or compared."""
@@ -124,8 +127,8 @@ class Report:
 
     def failures(self) -> list[tuple[str, str, str]]:
         """Who failed, why, and in which case."""
-        rows: list[Row | ModelRow] = [*self.rows, *self.models]
-        return [(who, why, row.name) for row in rows for who, why in row.failures.items()]
+        found = [(row.name, row.faults) for row in self.rows] + [(row.name, row.failures) for row in self.models]
+        return [(who, why, name) for name, failures in found for who, why in failures.items()]
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")
@@ -139,12 +142,6 @@ class Report:
             return cls(saved["machine"], rows, saved["import_s"], models)
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is not a file written by `fusechain bench --json`: {reason(error)}") from None
-
-
-def describe_machine() -> dict[str, str]:
-    machine = {"GPU": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}
-    machine |= {"Python": platform.python_version(), "torch": str(torch.__version__)}
-    return machine | {name: found.version for name in PACKAGES for found in [*metadata.distributions(name=name)][:1]}
 
 
 def reason(error: BaseException) -> str:

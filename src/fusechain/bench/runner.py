@@ -94,7 +94,7 @@ class _Pool:
         return True
 
     def _report(self, verb: str, count: int, row: Row) -> None:
-        failed = f" (failed: {', '.join(row.failures)})" if row.failures else ""
+        failed = f" (failed: {', '.join(row.faults)})" if row.faults else ""
         progress(f"{verb} {count}/{self.total} {row.name}{failed}")
         self.save()
 

@@ -1,6 +1,7 @@
 """A report as tables, for the terminal or as Markdown."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -33,8 +34,9 @@ def render(report: Report, *, markdown: bool = False) -> str:
             blocks.extend([f"### {title}" if markdown else title, _table(lines, markdown)])
 
     if "GPU" in report.machine:
+        worst_first = sorted(report.rows, key=lambda row: targets.margin(row) if row.is_swept else 0)
         for title, cells_of in TABLES:
-            add(title, cells_of, report.rows)
+            add(title, cells_of, worst_first)
         for title, model_cells in MODEL_TABLES:
             add(title, model_cells, report.models)
     else:
@@ -53,8 +55,8 @@ def _gpu_time(row: Row) -> Cells:
         "eager": _time(times.get(EAGER)),
         **_contest(row, row.gpu_us),
         "of copy": _format(targets.copy_share(row), ".1%"),
-        "vs peer": _ratio(targets.duels(row, times, LIBRARIES)),
-        "vs compile": _ratio(targets.duels(row, times, targets.COMPILERS)),
+        "vs peer": _format(targets.lead(row, LIBRARIES), ".2f"),
+        "vs compile": _format(targets.lead(row, targets.COMPILERS), ".2f"),
         "equal bits": _equal_bits(row),
         "misses": _misses(row, "copy", "peer", "compile", "chain"),
     }
@@ -159,6 +161,12 @@ def _notes(report: Report) -> Iterator[str]:
         yield NO_GPU if "triton" in report.machine else f"{NO_GPU} Triton is not installed, so nothing was compiled."
     elif any(row.gpu_us or row.host_us for row in report.rows):
         yield LEGEND
+    swept = [row for row in report.rows if row.is_swept]
+    if verdicts := targets.judge_sweep(swept):
+        yield "The sweep, whose worst cases are listed first:"
+        yield "\n".join(f"- {'met' if is_met else 'missed'}: {figure}" for figure, is_met in verdicts)
+    if left_out := Counter(who for row in swept for who in row.failures if who not in row.faults):
+        yield f"Cases that a peer couldn't take: {', '.join(f'{who} {count}' for who, count in left_out.items())}."
     if skipped := [f"Skipped {model.name}: {model.skipped}." for model in report.models if model.skipped]:
         yield "\n".join(skipped)
     missed = {name for row in report.rows for name in targets.misses(row)}
@@ -196,10 +204,6 @@ def _time(value: float | None) -> str:
 
 def _megabytes(count: int | None) -> str:
     return "" if count is None else _time(count / 1e6)
-
-
-def _ratio(duels: Sequence[tuple[str, float, float]]) -> str:
-    return next((f"{theirs / ours:.2f}" for _, theirs, ours in duels), "")
 
 
 def _equal_bits(row: Row) -> str:

@@ -1,13 +1,15 @@
 """The speed that fusechain aims for on an H100, and which of those aims a measured row misses."""
 
-from collections.abc import Container
+import math
+import statistics
+from collections.abc import Container, Sequence
 
 from fusechain.bench.case import COMPILE, COMPILE_CASTS, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
 from fusechain.bench.host import YARDSTICK
 from fusechain.bench.models.cases import DECODE, DIFFUSION
 from fusechain.bench.record import ModelRow, Row
 
-COPY_SHARE, AWKWARD_COPY_SHARE, BACKWARD_COPY_SHARE = 0.97, 0.85, 0.90
+COPY_SHARE, AWKWARD_COPY_SHARE, BACKWARD_COPY_SHARE, SWEEP_COPY_SHARE = 0.97, 0.85, 0.90, 0.85
 WIDEST_ORDINARY_ROW = 32768
 LARGE_PEER_LEAD, PEER_LEAD, COMPILE_LEAD = 1.02, 1.03, 1.05
 SMALL_LEAD_US = 0.2
@@ -20,7 +22,7 @@ LANGUAGE_SPEEDUP, DIFFUSION_SPEEDUP, DECODE_SPEEDUP, START_SPEEDUP = 1.1, 1.3, 2
 COMPILERS = (COMPILE, COMPILE_CASTS)
 MEANINGS = {
     "copy": f"under {COPY_SHARE:.0%} of copy speed ({AWKWARD_COPY_SHARE:.0%} at odd or very wide rows, "
-    f"{BACKWARD_COPY_SHARE:.0%} with a backward)",
+    f"{BACKWARD_COPY_SHARE:.0%} with a backward, {SWEEP_COPY_SHARE:.0%} in the sweep)",
     "peer": f"a peer is over {LARGE_PEER_LEAD - 1:.0%} faster ({PEER_LEAD - 1:.0%} with a backward; "
     f"{PEER_LEAD - 1:.0%} and {SMALL_LEAD_US} µs if not large)",
     "compile": f"torch.compile is over {COMPILE_LEAD - 1:.0%} and {SMALL_LEAD_US} µs faster",
@@ -46,8 +48,13 @@ def duels(row: Row, times: dict[str, float], rivals: Container[str]) -> list[tup
     return sorted(found, key=lambda duel: duel[1] - duel[2])
 
 
+def lead(row: Row, rivals: Container[str]) -> float | None:
+    """The GPU time of the rival that we lead least, over ours."""
+    return next((theirs / ours for _, theirs, ours in duels(row, row.gpu_us, rivals)), None)
+
+
 def copy_share(row: Row) -> float | None:
-    return next((copy / ours for _, copy, ours in duels(row, row.gpu_us, [COPY])), None)
+    return lead(row, [COPY])
 
 
 def host_allowance(row: Row) -> float | None:
@@ -65,7 +72,8 @@ def misses(row: Row) -> list[str]:
 
     is_large, is_small = row.kind == "large", row.kind == "small"
     is_awkward = row.width % 8 != 0 or row.width > WIDEST_ORDINARY_ROW
-    least_share = BACKWARD_COPY_SHARE if row.backward else AWKWARD_COPY_SHARE if is_awkward else COPY_SHARE
+    tuned_share = BACKWARD_COPY_SHARE if row.backward else AWKWARD_COPY_SHARE if is_awkward else COPY_SHARE
+    least_share = SWEEP_COPY_SHARE if row.is_swept else tuned_share
     peer_lead = LARGE_PEER_LEAD if is_large and not row.backward else PEER_LEAD
     share, allowance = copy_share(row), host_allowance(row)
     chains = 2 if row.backward else 1
@@ -83,6 +91,27 @@ def misses(row: Row) -> list[str]:
         "cached": (row.cached_call_s or 0) >= CACHED_CALL_S * chains,
     }
     return [name for name in missed if missed[name]]
+
+
+def margin(row: Row) -> float:
+    """How far a case is from the nearer of the sweep's two limits: under 1 is beyond it."""
+    share = copy_share(row) if row.kind == "large" else None
+    return min((share or math.inf) / SWEEP_COPY_SHARE, (lead(row, COMPILERS) or math.inf) * COMPILE_LEAD)
+
+
+def judge_sweep(rows: Sequence[Row]) -> list[tuple[str, bool]]:
+    """Each part of the sweep's target that was measured: the figure in words, and whether it is met."""
+    verdicts = []
+    if shares := [share for row in rows if row.kind == "large" and (share := copy_share(row))]:
+        median, slow = statistics.median(shares), sum("copy" in misses(row) for row in rows)
+        verdicts += [
+            (f"the median large case runs at {median:.1%} of copy speed, for {COPY_SHARE:.0%}", median >= COPY_SHARE),
+            (f"{slow} of {len(shares)} large cases run under {SWEEP_COPY_SHARE:.0%} of copy speed", not slow),
+        ]
+    if compared := [row for row in rows if lead(row, COMPILERS)]:
+        behind = sum("compile" in misses(row) for row in compared)
+        verdicts.append((f"in {behind} of {len(compared)} cases, {MEANINGS['compile']}", not behind))
+    return verdicts
 
 
 def speedup(row: ModelRow, measure: str, *rivals: str) -> float | None:

@@ -120,7 +120,7 @@ def forward_with_cache(model: Any, draw: Draw, samples: int, tokens: int, cached
     past = [cache.update(draw(*shape), draw(*shape), index) for index in range(len(model.layers))]
     decode = forward(model, draw, samples, tokens, cache)
 
-    def step() -> list[Tensor]:
+    def step() -> Sequence[Tensor]:
         # `crop` would leave strided views, which no step of a real generation sees.
         for layer, (keys, values) in zip(cache.layers, past):
             layer.keys, layer.values = keys, values

@@ -7,7 +7,8 @@ from fusechain.bench.record import KernelTime
 
 LIBRARY = re.compile(r"nvjet|gemm|gemv|xmma|cutlass|cublas|splitk|cudnn|flash|fmha|convolve|vol2col|triton_tem_", re.I)
 # Triton's kernels are named after the operations or modules around them, such as cuDNN's attention.
-GENERATED = re.compile(r"triton_(?!tem_)\w+|\w+_kernel")
+# Any kernel written in CuTe's Python, such as Liger's RoPE for training, is named after CUTLASS.
+GENERATED = re.compile(r"triton_(?!tem_)\w+|\w+_kernel|kernel_cutlass_.*")
 
 
 def is_product(name: str) -> bool:

@@ -79,8 +79,9 @@ ROPE_MULTI_AXIS = Job(
 
 def heads_first_inputs(draw: Draw, tokens: int, q_heads: int, k_heads: int, size: int) -> tuple[Tensor, ...]:
     """Two samples, each with its own tables, laid out as transformers has them."""
-    q, k = (draw(2, tokens // 2, heads, size).transpose(1, 2) for heads in (q_heads, k_heads))
-    return q, k, *(table.repeat(1, 1, 2).to(draw.dtype) for table in draw.angles(2, tokens // 2, size // 2))
+    each = max(tokens // 2, 1)
+    q, k = (draw(2, each, heads, size).transpose(1, 2) for heads in (q_heads, k_heads))
+    return q, k, *(table.repeat(1, 1, 2).to(draw.dtype) for table in draw.angles(2, each, size // 2))
 
 
 def rotate_half(x: Tensor) -> Tensor:
@@ -211,6 +212,19 @@ QK_NORM_ROPE_CACHE_FP8 = Job(
     ours=our_qk_norm_rope_cache,
     writes=(6, 7),
     operations=5,
+)
+
+
+def write_cache(cache: Tensor, slots: Tensor, x: Tensor) -> None:
+    cache[slots] = x
+
+
+WRITE_CACHE = Job(  # tokens x heads x head size
+    "write_cache",
+    inputs=lambda draw, t, h, d: (draw(2 * t, h, d), draw.distinct(t, 2 * t), draw(t, h, d)),
+    reference=write_cache,
+    ours=partial(partial, fc.write_cache),
+    writes=(0,),
 )
 
 ONE_TOKEN, DECODE, PROMPT, PREFILL = ((tokens, 32, 8, 128) for tokens in (1, 32, 2048, 16384))

@@ -85,6 +85,15 @@ SWIGLU_GPT_OSS = Job(
 )
 
 
+ADD_RESIDUAL = Job(
+    "add_residual",
+    inputs=lambda draw, tokens, width: (draw(tokens, width), draw(tokens, width), draw.near(0, width)),
+    reference=lambda x, residual, bias: (0.5 * x.float() + bias + residual).to(x.dtype),
+    ours=lambda x, residual, bias: partial(fc.add_residual, x, residual, input_bias=bias, alpha=0.5),
+    operations=2,
+)
+
+
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     h = x + residual
     return ref.rms_norm(h, weight), h
