@@ -1,6 +1,7 @@
 """A run without a GPU: check the PyTorch path, compile the kernels for an H100, and count launches and bytes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
@@ -42,6 +43,7 @@ def _patch(case: ModelCase, row: ModelRow) -> None:
 
 
 def _check(case: Case, row: Row) -> None:
+    case = replace(case, job=replace(case.job, wrapped=None))  # On a CPU, torch.compile needs C++ and has no fp4.
     with torch.set_grad_enabled(case.job.backward):
         expected = case.expected("cpu")
         for ours in case.contenders():
