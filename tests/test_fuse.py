@@ -7,6 +7,7 @@ import random
 import sys
 import threading
 import types
+import weakref
 
 import pytest
 import torch
@@ -258,6 +259,33 @@ def test_after_prewarm_no_batch_size_compiles(kernels, monkeypatch):
         y = fc.ada_rms_norm(*operands(*size))
         y.backward(torch.ones_like(y))
     assert len(kernels) == 4 * 3
+
+
+def test_prewarm_on_a_batch_of_one_covers_shared_and_separate_tables(kernels, monkeypatch):
+    def operands(batch, tables):
+        return randn(batch, 5, 4, 16), randn(batch, 5, 2, 16), *randn(2, tables, 5, 8, dtype=FP32)
+
+    fc.prewarm(fc.rope, *operands(1, 1))
+    monkeypatch.setattr("fusechain.kernel.driver.load", None)
+    for sizes in [(1, 1), (3, 1), (3, 3)]:
+        check(fc.rope, *operands(*sizes), exact=True)
+
+
+def test_reading_the_shape_of_a_value_for_each_token_fixes_no_count(kernels):
+    weigh = fc.fuse(lambda x, m: x * m.view(*m.shape, 1))
+    for tokens in (3, 5, 8):
+        check(weigh, randn(2, tokens, 8), randn(2, tokens), exact=True)
+    assert len(compiled(kernels)) == 1
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_plan_keeps_none_of_its_first_calls_tensors(kernels, is_training):
+    x = randn(3, 8).requires_grad_(is_training)
+    fc.l2_norm(x)
+    kept = weakref.ref(x)
+    del x
+    gc.collect()
+    assert kernels and kept() is None
 
 
 def test_many_row_counts_leave_nothing_behind():

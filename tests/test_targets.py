@@ -69,6 +69,12 @@ WIDE_CALLS = {
         (65536, FP32),
     ]
 }
+WIDE_CALLS |= {
+    "fp8, 262143 wide": (fc.rms_norm, (empty(4, 262143), empty(262143)), {"quant": E4M3}),
+    "fp4, 262144 wide": (fc.rms_norm, (empty(4, 262144), empty(262144)), {"quant": fc.NVFP4}),
+    "tiled fp4, 262144 wide": (fc.add_layer_norm, *residual(262144, BF16, quant=fc.NVFP4.with_layout("tiled"))),
+    "five rows, 16383 wide": (fc.add_ada_layer_norm, empty(5, 2, 4, 16383).unbind(), {}),
+}
 
 
 @pytest.mark.parametrize("target", TARGETS)

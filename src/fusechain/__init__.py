@@ -10,7 +10,7 @@ from .ops.norms import gated_rms_norm, l2_norm, layer_norm, rms_norm
 from .ops.quantization import Quantized, quantize
 from .ops.residuals import add_layer_norm, add_residual, add_rms_norm, sandwich_rms_norm
 from .ops.rope import rope, rope_3d, rope_tables
-from .patching.patch import patch, unpatch
+from .patching.patch import patch, report, unpatch
 from .patching.trust import prewarm, verify
 from .runtime.fuse import fuse, unfused
 from .runtime.tools import explain
@@ -44,6 +44,7 @@ __all__ = [
     "qk_norm_rope",
     "qk_norm_rope_cache",
     "quantize",
+    "report",
     "rms_norm",
     "rope",
     "rope_3d",

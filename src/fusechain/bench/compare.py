@@ -56,7 +56,7 @@ def relative_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> flo
 
 def _require_close(index: int, got: Tensor, want: Tensor, dtype: torch.dtype) -> None:
     is_quantised = want.itemsize == 1
-    tolerance = 2**-4 if is_quantised else max(2 * torch.finfo(dtype).eps, 1e-4)
+    tolerance = 2**-4 if is_quantised else max(2 * torch.finfo(dtype).eps, 1e-5)
     typical = math.sqrt(sum(float(b.float().square().sum()) for b in want.flatten().split(CHUNK)) / want.numel())
     squares, outliers = 0.0, 0
     for a, b in _chunks(got, want):

@@ -69,7 +69,7 @@ def apply(op: str, *args: Any) -> Any:
         return OPERATORS[op][1](*args)
     if not any(map(is_float, args)):
         if op == "sub":
-            return total(args[0], product(-1, args[1]))
+            return total(args[0], *(product(-1, term) for term in terms(args[1])))
         if op in ("floordiv", "mod") and (quotient := divide(*args)) is not None:
             return quotient if op == "floordiv" else 0
         if op in ("eq", "le", "lt") and args[0] == args[1]:
@@ -82,6 +82,10 @@ def factors(size: Size) -> tuple[int, tuple[Expr, ...]]:
     if isinstance(size, int):
         return size, ()
     return (size.args[0], size.args[1:]) if size.op == "product" else (1, (size,))
+
+
+def terms(size: Size) -> tuple[Size, ...]:
+    return size.args if isinstance(size, Expr) and size.op == "sum" else (size,)
 
 
 def product(*sizes: Size) -> Size:
@@ -100,11 +104,11 @@ def product(*sizes: Size) -> Size:
 def total(*sizes: Size) -> Size:
     counts = Counter[tuple[Expr, ...]]()
     for size in sizes:
-        for term in size.args if isinstance(size, Expr) and size.op == "sum" else (size,):
+        for term in terms(size):
             coefficient, atoms = factors(term)
             counts[atoms] += coefficient
-    terms = [product(count, *atoms) for atoms, count in counts.items() if count]
-    return Expr("sum", tuple(sorted(terms, key=source))) if len(terms) > 1 else terms[0] if terms else 0
+    kept = [product(count, *atoms) for atoms, count in counts.items() if count]
+    return Expr("sum", tuple(sorted(kept, key=source))) if len(kept) > 1 else kept[0] if kept else 0
 
 
 def boundaries(sizes: Iterable[Size]) -> list[Size]:

@@ -6,13 +6,14 @@ import functools
 import importlib.util
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..graph.code import execute
+from . import cache
 from .program import Kernel
 from .target import Target
 
@@ -32,7 +33,6 @@ _NOTHING = "import triton\n@triton.jit\ndef nothing():\n    pass\n"
 _started: dict[Any, tuple[Future[Any], Future[Any]]] = {}
 _loaded: dict[Any, Loaded] = {}
 _lock = threading.Lock()
-_pool = ThreadPoolExecutor(thread_name_prefix="fusechain")
 
 
 @functools.cache
@@ -69,7 +69,10 @@ def compile(kernel: Kernel, target: Target) -> Any:
     if target.backend == "cuda":
         options |= {"enable_reflect_ftz": False, "launch_pdl": target.is_hopper_or_later}
         options["maxnreg"] = kernel.registers
-    return triton.compile(_source(kernel), GPUTarget(target.backend, target.arch, target.warp_size), options)
+    with cache.guarded():
+        compiled = triton.compile(_source(kernel), GPUTarget(target.backend, target.arch, target.warp_size), options)
+        cache.require_whole(compiled.kernel)
+    return compiled
 
 
 def start(kernel: Kernel, target: Target, device: torch.device) -> tuple[Future[Any], Future[Any]]:
@@ -77,14 +80,28 @@ def start(kernel: Kernel, target: Target, device: torch.device) -> tuple[Future[
     import triton
 
     key = (kernel.key, device)
-    with _lock:
+    with _lock, cache.guarded():
         if key not in _started:
             # Triton 3.6 builds a launcher for each signature with a C compiler. Started here, it reaches the disk
             # cache while the kernel compiles. The call then fails for want of the kernel's metadata.
             source = _source(kernel)
-            launcher = _pool.submit(lambda: triton.runtime.driver.active.launcher_cls(source, None))
-            _started[key] = _pool.submit(compile, kernel, target), launcher
+            launcher = _in_background(lambda: triton.runtime.driver.active.launcher_cls(source, None))
+            _started[key] = _in_background(lambda: compile(kernel, target)), launcher
         return _started[key]
+
+
+def _in_background(work: Callable[[], Any]) -> Future[Any]:
+    """A thread pool would close when the main thread ends, though a server's other threads go on."""
+    future = Future[Any]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="fusechain").start()
+    return future
 
 
 def wake(device: torch.device) -> None:

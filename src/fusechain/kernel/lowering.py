@@ -11,13 +11,13 @@ import bisect
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ..graph import expr
-from ..graph.chain import Node, Shape, Store, UnsupportedError, reshape_groups, topological
+from ..graph.chain import Node, Shape, Store, UnsupportedError, base, reshape_groups, topological
 from ..graph.expr import Size
 from ..steps.reductions import COMBINE, neutral
 from ..steps.views import VIEWS
@@ -29,11 +29,13 @@ Conditions = tuple[Value, ...]
 
 MAX_PIECES = 256
 MAX_PICKED = 16
+MAX_WIDTH = 2**30  # Columns are counted in 32 bits.
+MAX_EVALUATIONS = 50_000  # Steps times the pieces that they are cut into. It takes about two seconds to get there.
 
 
 @dataclass(frozen=True)
 class Cut:
-    at: int
+    at: Size
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,14 @@ class _Refine(Exception):
 def lower(stores: Sequence[Store], layouts: Mapping[Node, Layout]) -> list[Write]:
     # The two values of a pair are always separate pieces: as an axis, they would limit loads to two values.
     refinements: dict[Size, Cut | Split] = {2: Cut(1)}
-    for node in topological(store.value for store in stores):
+    nodes = topological(store.value for store in stores)
+    # Runs of rows can be sections of their own, unless rows are summed or must see each other's writes.
+    sums_rows = any(
+        node.op in ("partial_sum", *COMBINE) and not all(isinstance(node.operands[0].shape[a], int) for a in node.attrs)
+        for node in nodes
+    )
+    cuts_rows = not sums_rows and {base(store.target) for store in stores}.isdisjoint(nodes)
+    for node in nodes:
         if node.op == "slice" and node.attrs[2] == 2 and (size := node.operands[0].shape[node.attrs[0]]) % 2 == 0:
             refinements.setdefault(size, Split(2))
         elif node.op == "reshape":
@@ -62,19 +71,23 @@ def lower(stores: Sequence[Store], layouts: Mapping[Node, Layout]) -> list[Write
                         # Of two groupings that don't nest, the stores follow the later one.
                         if isinstance(earlier, Split) and not _nest(earlier.inner, inner):
                             refinements[extent] = Split(inner)
+    evaluations = itertools.count()
     while True:
         try:
-            lowering = _Lowering(layouts, refinements)
+            lowering = _Lowering(layouts, refinements, cuts_rows, evaluations)
             return [write for store in stores for write in lowering.writes(store)]
         except _Refine as refine:
             refinements[refine.extent] = refine.how
 
 
+@dataclass
 class _Lowering:
-    def __init__(self, layouts: Mapping[Node, Layout], refinements: Mapping[Size, Cut | Split]) -> None:
-        self.layouts, self.refinements = layouts, refinements
-        self.interned: dict[Any, Any] = {}
-        self.evaluated: dict[tuple[Node, Point, Conditions], Value] = {}
+    layouts: Mapping[Node, Layout]
+    refinements: Mapping[Size, Cut | Split]
+    cuts_rows: bool
+    evaluations: Iterator[int]  # Counted over all attempts.
+    interned: dict[Any, Any] = field(default_factory=dict)
+    evaluated: dict[tuple[Node, Point, Conditions], Value] = field(default_factory=dict)
 
     def writes(self, store: Store) -> Iterator[Write]:
         if store.value.op == "partial_sum":
@@ -128,10 +141,12 @@ class _Lowering:
     def pieces(self, extent: Size, taken: frozenset[Axis], kind: str, how: Cut | Split | None = None) -> list[Index]:
         if extent in (0, 1):
             return [Index()] if extent else []
+        if isinstance(extent, int) and extent > MAX_WIDTH:
+            raise UnsupportedError(f"a row has {extent:,} columns, but may have at most {MAX_WIDTH:,}; view it as rows")
         how = how or self.refinements.get(extent)
         if isinstance(how, Cut):
-            rest = self.pieces(expr.total(extent, -how.at), taken, kind)
-            return [*self.pieces(how.at, taken, kind), *(piece + how.at for piece in rest)]
+            rest = self.pieces(expr.apply("sub", extent, how.at), taken, kind)
+            return [*self.pieces(how.at, taken, kind), *(self.shift(piece, how.at) for piece in rest)]
         if isinstance(how, Split):
             return [
                 self.scale(outer, how.inner) + inner
@@ -163,7 +178,10 @@ class _Lowering:
         return self.make("index", index.values, torch.int64, index)
 
     def shift(self, index: Index, amount: Size, sign: int = 1) -> Index:
-        return index + (sign * amount if isinstance(amount, int) else Index(((self.number(amount), sign),)))
+        """Term by term, so that shifts cancel however their amounts were added up."""
+        for count, atoms in map(expr.factors, expr.terms(amount)):
+            index += Index(((self.number(expr.product(*atoms)), sign * count),)) if atoms else sign * count
+        return index
 
     def scale(self, index: Index, factor: Size) -> Index:
         terms = tuple((value, expr.product(coefficient, factor)) for value, coefficient in index.terms)
@@ -247,6 +265,8 @@ class _Lowering:
     def value(self, node: Node, point: Point, conditions: Conditions) -> Value:
         key = (node, point, conditions)
         if key not in self.evaluated:
+            if next(self.evaluations) > MAX_EVALUATIONS:
+                raise UnsupportedError("this is too long a chain for how it rearranges its values: split it in two")
             self.evaluated[key] = self.evaluate(node, point, conditions)
         return self.evaluated[key]
 
@@ -281,6 +301,12 @@ class _Lowering:
                 return self.value(parts[place], points[place], conditions)
             if not are_tables:
                 raise _cut_before(index, starts[place + 1])
+        elif self.cuts_rows and not are_tables:
+            for place, (part, inside) in enumerate(zip(parts, points)):
+                if (extent := _extent(inside[axis])) == part.shape[axis]:
+                    return self.value(part, inside, conditions)
+                if extent == expr.total(*(later.shape[axis] for later in parts[place:])) and inside[axis].terms:
+                    raise _Refine(inside[axis].values[0], Cut(part.shape[axis]))  # type: ignore[arg-type]
         before = [self.compare("lt", index, stop) for stop in starts[1:-1]]
         if are_tables:
             addresses, valid = zip(*(self.locate(part, inside, conditions) for part, inside in zip(parts, points)))
@@ -328,6 +354,14 @@ class _Lowering:
 
 def _nest(a: Size, b: Size) -> bool:
     return expr.divide(a, b) is not None or expr.divide(b, a) is not None
+
+
+def _extent(index: Index) -> Size | None:
+    """How far the index counts, if it is just one axis."""
+    if index == Index():
+        return 1
+    axis = next(iter(index.values), None)
+    return axis.extent if isinstance(axis, Axis) and index == Index.of(axis) else None
 
 
 def _cut_before(index: Index, stop: int) -> _Refine:

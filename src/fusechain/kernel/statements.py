@@ -146,6 +146,8 @@ class Statements(Tile):
         first = even.operands[0]
         arguments = [self.address(first, sides, axis) if isinstance(first, Address) else self.at(first, sides)]
         if mask := self.mask(value.axes, sides, conditions, axis):
+            if sides and not self.sides(first.axes):  # Triton doesn't spread a lone pointer over its mask.
+                arguments[0] = f"tl.broadcast_to({arguments[0]}, {self.shape(sides)})"
             arguments.append(f"mask={mask}")
         if conditions:  # What an index out of range reads.
             poison = "0xFF" if value.dtype in BYTE_FLOATS else literal(math.nan)

@@ -130,8 +130,9 @@ class _Tiler:
         streams = _power_of_two(sum(map(self.load_bytes, self.section.streamed_loads)) // 2)  # Counted in bf16 rows.
         # Two rows of 18,944 reach 100% in registers, and 50% looped. Wider than this, they would spill.
         two_rows = RESIDENT // 2 if self.section.sums_rows else RESIDENT * 7 // 8
-        limit = RESIDENT if streams == 1 else two_rows if streams == 2 else RESIDENT // 2
-        step = RESIDENT // (8 if self.section.sums_rows else min(streams, 8))
+        limit = RESIDENT if streams == 1 else two_rows if streams == 2 else RESIDENT // (2 if streams <= 8 else 4)
+        quantises = any(write.address.dtype.itemsize == 1 for write in self.section.writes)
+        step = RESIDENT // (8 if self.section.sums_rows else min(streams * (2 if quantises else 1), 8))
 
         def widest(axis: Axis) -> int:
             return max(tiling.filled(shape) for shape in self.shapes if axis in shape)

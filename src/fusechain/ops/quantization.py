@@ -65,8 +65,11 @@ def quantize(
     else:
         result = Quantized(saturate(unscale(row, single(scale)), format), scale, format)
     if torch.is_grad_enabled() and source.requires_grad:
-        result.scale = refuse_gradient(result.scale, source)
-        if result.values.dtype in STATIC[1:]:
+        # Tiled scales come from indexed writes, which a chain can't read back.
+        is_tiled = isinstance(format, BlockFormat) and format.layout == "tiled"
+        if not is_tiled:
+            result.scale = refuse_gradient(result.scale, source)
+        if result.values.dtype in STATIC[1:] or (is_tiled and result.values.dtype == FP4):
             result.values = refuse_gradient(result.values, source)
     return result
 
@@ -141,7 +144,8 @@ def _by_blocks(x: Tensor, format: BlockFormat, given: Tensor | None) -> Quantize
 def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
     scale = quantized.scale
     x = _product(quantized.values.detach(), scale.detach(), quantized.format, quantized.global_scale).to(dtype)
-    return refuse_gradient(x, scale) if torch.is_grad_enabled() and scale.requires_grad else x
+    source = scale if scale.requires_grad else quantized.values
+    return refuse_gradient(x, source) if torch.is_grad_enabled() and source.requires_grad else x
 
 
 def _product(values: Tensor, scale: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from . import cutting, tidying
 from .cutting import Group
 from .operations import Operation, Role, classify, name_of, places_of, storages_of, value_of
 from .pieces import Piece, Source, symbol_of
-from .report import Entry, Record, Report
+from .report import COMPILED, Entry, Record, Report
 from .trust import WATCHER
 
 UNROLLED = 4  # The most different chains that one line of a model may start. More come from a loop over sizes.
@@ -36,9 +37,6 @@ class Backend:
             return forward(*args)
 
         return run
-
-
-COMPILED = Report("torch.compile")
 
 
 def compile_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -125,7 +123,8 @@ class _Rewriter:
                 source, piece = self.fused[group]
                 call = graph.call_function(_watched(piece, _start(group)[-1]), tuple(source.arguments(emit)))
                 values.update(dict.fromkeys(group.rows))
-                values.update({output: fx.Proxy(call)[place].node for place, output in enumerate(group.outputs)})
+                for place, output in enumerate(group.outputs):
+                    values[output] = graph.call_function(operator.getitem, (call, place))
             else:
                 copy = self._copy(graph, node, emit)
                 values[node] = copy.args[0] if self.operations[node].updates else copy
@@ -141,7 +140,7 @@ class _Rewriter:
         if name_of(node) != "tag_activation_checkpoint":
             return graph.node_copy(node, emit)
         # This is a note to Inductor. Run as it is, it would save everything, or draw other random numbers again.
-        inner = getattr(self.module, node.all_input_nodes[0].target)
+        inner: Any = self.module.get_submodule(name_of(node.all_input_nodes[0]))
         options = {"context_fn": inner.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in inner.meta else {}
         forward = _Rewriter(inner, self.record).rewritten().forward
 

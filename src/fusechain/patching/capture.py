@@ -11,13 +11,14 @@ import functools
 import inspect
 import numbers
 import types
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._C._dynamo.eval_frame import reset_code, set_eval_frame
-from torch._dynamo import config, convert_frame, trace_rules
+from torch._dynamo import config, convert_frame, pgo, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.fx.experimental import _config as shape_config
@@ -25,10 +26,10 @@ from torch.nn import Module
 
 from .report import Report, place
 
-CAPTURES, FAILURES = 64, 2  # For one function. Then further kinds of call stay with PyTorch.
+CAPTURES = 64  # For one function. Then further kinds of call stay with PyTorch.
 
 _SETTINGS = {
-    "assume_static_by_default": False,
+    "automatic_dynamic_shapes": True,
     "specialize_float": True,
     "skip_nnmodule_hook_guards": False,
     "optimize_ddp": False,
@@ -42,65 +43,84 @@ _RUN_WHOLE = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.
 
 
 class Capture:
-    def __init__(self, backend: Callable[..., Any], report: Report, modules: Callable[[], Iterable[Module]]) -> None:
+    def __init__(self, backend: Callable[..., Any], report: Report, modules: Callable[[], list[Module]]) -> None:
         hooks = Hooks()
         # By this name Dynamo finds the backend, and keeps its captures apart from those of any other.
         self._torchdynamo_orig_backend = convert_frame.catch_errors_wrapper(
             convert_frame.convert_frame(backend, hooks), hooks
         )
         self._report, self._modules = report, modules
-        self._codes: dict[int, types.CodeType] = {}  # All by identity, since hashing code is slow.
-        self._settled: dict[int, ConvertFrameReturn] = {}
-        self._captures, self._failures = Counter[int](), Counter[int]()
+        self._captured: dict[int, tuple[types.CodeType, int]] = {}  # These go by identity, as hashing code is slow.
+        self._settled: dict[int, tuple[types.CodeType, ConvertFrameReturn]] = {}
         self._states: set[type] = set()
+        self._sizes: Any = defaultdict(pgo.CodeState)  # The sizes that Dynamo has seen. One that changes is left open.
+        self.opens_sizes = False  # From the first capture on. That takes three times as long.
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        outside = set_eval_frame(self)
+        outside, settled = set_eval_frame(self), len(self._settled)  # type: ignore[arg-type]
         try:
             return function(*args, **kwargs)
+        except Exception:
+            set_eval_frame(None)
+            while len(self._settled) > settled:  # A bad call mustn't cost later ones their capture.
+                self._report.uncaptured.pop(_name(self._settled.popitem()[1][0]), None)
+            raise
         finally:
             set_eval_frame(outside)
 
     def forget(self) -> None:
         """Captures are kept with the code, where they would count against the limit of a later `torch.compile`."""
-        for key in self._captures:
-            reset_code(self._codes[key])
+        for code, _ in self._captured.values():
+            reset_code(code)
 
     def __call__(self, frame: Any, *cache: Any) -> ConvertFrameReturn:
         """Dynamo calls this for each frame that no capture fits."""
-        code = frame.f_code
-        if settled := self._settled.get(id(code)):
-            return settled
-        if trace_rules.check(code):  # PyTorch's own.
+        if settled := self._settled.get(id(frame.f_code)):
+            return settled[1]
+        if trace_rules.check(frame.f_code):  # PyTorch's own.
             return ConvertFrameReturn()
         with convert_frame.compile_lock:
-            self._codes[id(code)] = code
-            self._states.update(_states(frame.f_locals.values()))
-            opaque = dict(_opaque(self._modules(), self._states))
-            for function, reason in opaque.items():
-                if function.__code__ is code:
-                    return self._settle(code, _RUN_WHOLE, reason)
-            if self._captures[id(code)] == CAPTURES:
-                return self._settle(code, _RUN, f"it was captured {CAPTURES} times, and other calls run in PyTorch")
-            try:
-                with config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False), _hidden(opaque):
-                    result = self._torchdynamo_orig_backend(frame, *cache)
-            except Exception as error:  # If the call is at fault, PyTorch will raise the error that the user knows.
-                return self._failed(code, str(getattr(error, "inner_exception", error)).strip().partition("\n")[0])
-            if result.guarded_code is None:
-                return self._failed(code, "it has no tensor operations, or Dynamo can't follow it")
-            self._captures[id(code)] += 1
-            return result
+            return self._capture(frame, cache)
 
-    def _failed(self, code: types.CodeType, reason: str) -> ConvertFrameReturn:
-        self._failures[id(code)] += 1
-        return self._settle(code, _RUN, reason) if self._failures[id(code)] == FAILURES else _RUN
+    def _capture(self, frame: Any, cache: tuple[Any, ...]) -> ConvertFrameReturn:
+        code, modules, arguments = frame.f_code, self._modules(), list(frame.f_locals.values())
+        if any(isinstance(argument, Module) for argument in arguments):
+            self._states.update(_states(arguments))
+        opaque = dict(_opaque(modules, self._states))
+        for function, reason in opaque.items():
+            if function.__code__ is code:
+                return self._settle(code, _RUN_WHOLE, reason)
+        if not convert_frame.has_tensor_in_frame(frame):
+            return self._settle(code, _RUN)
+        _, count = self._captured.get(id(code), (code, 0))
+        if count == CAPTURES:
+            return self._settle(code, _RUN, f"it was captured {CAPTURES} times, and other calls run in PyTorch")
+        counters = ",".join(rf".*\.{name}$" for name in _layer_numbers(modules))
+        try:
+            with (
+                config.patch(_SETTINGS | {"assume_static_by_default": not self.opens_sizes}),
+                shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+                torch.compiler.config.patch(dynamic_sources=counters),  # type: ignore[attr-defined]
+                mock.patch.object(pgo, "_CODE_STATE", self._sizes),
+                _hidden(opaque),
+            ):
+                result = self._torchdynamo_orig_backend(frame, *cache)
+        except Exception as error:  # If the call is at fault, PyTorch will raise the error that the user knows.
+            return self._settle(code, _RUN, str(getattr(error, "inner_exception", error)).strip().partition("\n")[0])
+        if result.guarded_code is None:
+            return self._settle(code, _RUN, "Dynamo can't take it whole, so what it calls is captured apart")
+        self._captured[id(code)] = code, count + 1
+        return result
 
-    def _settle(self, code: types.CodeType, how: ConvertFrameReturn, reason: str) -> ConvertFrameReturn:
-        name = getattr(code, "co_qualname", code.co_name)
-        self._report.uncaptured[f"{name} ({place(code.co_filename, code.co_firstlineno)})"] = reason
-        self._settled[id(code)] = how
+    def _settle(self, code: types.CodeType, how: ConvertFrameReturn, reason: str = "") -> ConvertFrameReturn:
+        if reason:
+            self._report.uncaptured[_name(code)] = reason
+        self._settled[id(code)] = code, how
         return how
+
+
+def _name(code: types.CodeType) -> str:
+    return f"{getattr(code, 'co_qualname', code.co_name)} ({place(code.co_filename, code.co_firstlineno)})"
 
 
 def inlined(module: Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,6 +130,17 @@ def inlined(module: Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def hook_tables(module: Module) -> list[dict[int, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+
+
+def _layer_numbers(modules: list[Module]) -> set[str]:
+    """The names of int attributes that differ in all modules of a class. Fixed, they would need a capture for each."""
+    found: dict[tuple[type, str], list[int]] = defaultdict(list)
+    for module in modules:
+        for name, value in vars(module).items():
+            if type(value) is int and name.isidentifier():
+                found[type(module), name].append(value)
+    # Widths may differ too, but a number counts layers only while it is below the number of modules.
+    return {name for (_, name), seen in found.items() if 1 < len(seen) == len(set(seen)) and max(seen) < len(modules)}
 
 
 def _states(values: Iterable[Any], depth: int = 2) -> Iterator[type]:

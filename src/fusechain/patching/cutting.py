@@ -56,7 +56,7 @@ def turns(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Turn]:
 def _spreads(node: fx.Node, user: fx.Node, operations: Mapping[fx.Node, Operation]) -> bool:
     """Whether the user broadcasts the node's value over rows, and not only along one."""
     small, large = value_of(node), value_of(user)
-    if operations[user].role is not Role.ROW or not (isinstance(small, Tensor) and isinstance(large, Tensor)):
+    if not operations[user].broadcasts or not (isinstance(small, Tensor) and isinstance(large, Tensor)):
         return False
     own, wanted = ([example_value(size) for size in x.shape] for x in (small, large))
     own = [1] * (len(wanted) - len(own)) + own

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from ..graph import sizes
-from ..graph.chain import UnsupportedError, topological
+from ..graph.chain import Node, UnsupportedError, topological
 from ..graph.code import Code
 from ..runtime import torch_internals
 from ..steps import SPELLINGS
@@ -39,6 +40,7 @@ class Operation:
     reason: str = ""  # Why it can't be fused, if it launches a row kernel.
     launches: int = 0
     reduces: bool = False
+    broadcasts: bool = False
     updates: bool = False  # It changes its first argument.
 
 
@@ -119,7 +121,7 @@ def _rehearse(node: fx.Node, is_alias: bool) -> Operation:
         raise UnsupportedError("its operands aren't plain tensors on one device")
     token = sizes.ACTIVE.set(sizes.Sizes())
     try:
-        arguments = Arguments(Code(), tensors[0].device, merge=lambda tensor: False)
+        arguments = Arguments(Code(), tensors[0].device)
 
         def stand_in(value: Any) -> Any:
             return arguments.visit(example(value), "x", "x") if isinstance(value, Tensor) else example(value)
@@ -130,6 +132,9 @@ def _rehearse(node: fx.Node, is_alias: bool) -> Operation:
             result = getattr(args[0], function)(*args[1:], **kwargs) if is_method else function(*args, **kwargs)
             proxies = [leaf for leaf in leaves([result, args[:1]]) if isinstance(leaf, Proxy)]
             steps = topological(proxy.node for proxy in proxies)
+        reductions = [step for step in steps if step.op in COMBINE]
+        if any(map(_is_across_rows, reductions)):
+            raise UnsupportedError("it reduces a long axis other than the last")
     except UnsupportedError:
         raise
     except Exception as error:
@@ -138,17 +143,22 @@ def _rehearse(node: fx.Node, is_alias: bool) -> Operation:
         sizes.ACTIVE.reset(token)
     if not tracer.changed and (is_alias or (args and result is args[0])):
         return Operation(Role.FREE)
-    reductions = [step for step in steps if step.op in COMBINE]
     if any(step.op in ("take", "unreadable") for step in steps):
         raise UnsupportedError("only PyTorch reports an index out of range")
-    if any(min(step.attrs) < step.ndim - len(step.attrs) for step in reductions):
-        raise UnsupportedError("it reduces an axis other than the last")
     if any(map(_is_transposed, tensors)):
         raise UnsupportedError("a tensor's last axis isn't the one along which it lies in memory")
     if "out" in node.kwargs:
         raise UnsupportedError("it has out=")
     launches = 0 if name_of(node).startswith(("empty", "new_empty")) else 1
-    return Operation(Role.ROW, launches=launches, reduces=bool(reductions), updates=bool(tracer.changed))
+    broadcasts = any(step.op == "expand" for step in steps)
+    return Operation(Role.ROW, "", launches, bool(reductions), broadcasts, bool(tracer.changed))
+
+
+def _is_across_rows(reduction: Node) -> bool:
+    """A program holds all that it reduces. It has room for a few rows, as in a sum over a token's experts."""
+    shape = sizes.current().hint(reduction.operands[0].shape)
+    is_trailing = min(reduction.attrs) == len(shape) - len(reduction.attrs)
+    return not is_trailing and math.prod(shape[axis] for axis in reduction.attrs) > 16
 
 
 def _is_transposed(tensor: Tensor) -> bool:

@@ -15,7 +15,7 @@ from ..kernel import driver
 from ..runtime import torch_internals
 from ..runtime.fuse import UNFUSED
 from ..tracing.outer import is_users
-from .report import Report
+from .report import COMPILED, Report
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -39,6 +39,15 @@ def unpatch(model: nn.Module) -> None:
             del module._compiled_call_impl
             if call.owner.root() is module:
                 call.owner.forget()
+
+
+def report(model: nn.Module | None = None) -> Report:
+    """What was fused in a patched model. With no model, what the `torch.compile` backend has fused."""
+    if model is None:
+        return COMPILED
+    if not (owner := patch_of(model)):
+        raise ValueError(f"this {type(model).__name__} isn't patched; call fc.patch on it first")
+    return owner.report
 
 
 def patch_of(model: nn.Module) -> Patch | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,11 +84,11 @@ class Piece(Fused):
         self.call, self.record, self.label = caller(self), record, source.words
         self._plans_left = PLANS
 
-    def prepare(self, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared | None:
+    def prepare(self, *call: Any, **options: Any) -> Prepared | None:
         reason = f"it has met {PLANS} kinds of operands, and each would compile anew"
         try:
             if self._plans_left:
-                prepared = super().prepare(call, args, kwargs)
+                prepared = super().prepare(*call, **options)
                 self._plans_left -= prepared is not None
                 return prepared
         except UnsupportedError as error:
@@ -112,14 +113,15 @@ class Piece(Fused):
             raise UnsupportedError("its result would lie in memory otherwise than PyTorch's")
         wanted = [place for place, operand in enumerate(traced.operands) if operand.tensor.requires_grad]
         wanted = wanted if any(result.requires_grad for result in results) else []
-        differentiable = Differentiable(traced.chain, wanted, lambda chain: Runner(chain, traced.names))
+        differentiable = Differentiable(traced.chain, wanted, partial(Runner, names=traced.names))
         if differentiable.refusals:
             raise UnsupportedError(next(iter(differentiable.refusals.values())))
         target = driver.target_of(device)
         for runner, tensors, _ in launches_of(traced, differentiable):
             program = program_for(runner.chain, tensors, traced.values, target or Target.named("sm_90"), traced.names)
-            for kernel in program.kernels if target else ():
-                driver.start(kernel, target, device)
+            if target:
+                for kernel in program.kernels:
+                    driver.start(kernel, target, device)
 
 
 def _lies_alike(node: Node, fake: Tensor, traced: Trace) -> bool:

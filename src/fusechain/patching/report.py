@@ -82,6 +82,9 @@ class Report:
         return "\n".join(lines)
 
 
+COMPILED = Report("torch.compile")  # Of all graphs that it has handed to the backend.
+
+
 def place(filename: str, line: int | str) -> str:
     return f"{os.path.basename(filename)}:{line}"
 

@@ -60,6 +60,9 @@ def prewarm(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     if not isinstance(model := plain_function(subject), nn.Module):
         return tools.prewarm(subject, *args, **kwargs)
     patch(model)
+    owner: Any = patch_of(model)
+    for capture in owner.captures:
+        capture.opens_sizes = True
     _run(model, args, kwargs, lambda name, function, operands: tools.prewarm(function, *operands))
 
 

@@ -88,7 +88,7 @@ def _opaque(token: str, arguments: Any) -> tuple[Any, ...]:
     function, (args, kwargs) = _OBJECTS[token], _decode(arguments, iter(()))
     tensors: list[Any] = []
     result = _encode(function(*args, **kwargs), tensors)
-    if torch.compiler.is_compiling():  # A backend that keeps Dynamo's graph calls this on every run.
+    if torch._guards.TracingContext.try_get():  # A backend that keeps Dynamo's graph calls this on every run.
         found = captured.references([function, *args, *kwargs.values()])
         _last.outcome = result, tuple((_token(holder), name) for holder, name, _ in found)
     return tuple(tensors)

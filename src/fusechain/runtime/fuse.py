@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -90,7 +90,9 @@ class Fused:
         assert result is not MISS, "a plan refused the call that it was made for"
         return result
 
-    def prepare(self, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared | None:
+    def prepare(
+        self, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], unbatched: Collection[int] = ()
+    ) -> Prepared | None:
         """Make the plan for a call. There is none where PyTorch runs the function."""
         device, kinds = self.device(args, kwargs), set(map(type, tensors_in([args, kwargs]))) - PLAIN
         # Nobody has a DTensor without having imported this, which is slow.
@@ -104,7 +106,7 @@ class Fused:
             raise UnsupportedError(f"{self.name} is fused, and can't run under torch.func or forward-mode AD")
         is_watched = bool(torch_internals.dispatch_modes())
         with torch_internals.without_dispatch_modes() if is_watched else contextlib.nullcontext():
-            traced = trace(self.function, args, kwargs, device)
+            traced = trace(self.function, args, kwargs, device, unbatched)
         if is_sharded:
             prepared = planning.sharded(traced, call)
         elif kinds or is_watched:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ def direct(traced: Trace, target: Target, device: torch.device) -> Prepared:
     writer.require([f"not {code.constant(torch_internals.dispatch_modes)}()"])
     wanted = [place for place, operand in enumerate(operands) if operand.tensor.requires_grad]
     if wanted and torch.is_grad_enabled():
-        differentiable = Differentiable(chain, wanted, lambda chain: Runner(chain, traced.names))
+        differentiable = Differentiable(chain, wanted, partial(Runner, names=traced.names))
         for slot, operand in enumerate(operands):
             writer.check_layout(operand.node, layout.of_tensor(operand.node, operand.tensor, slot))
         _hand_over(writer, traced, differentiable)

@@ -74,10 +74,26 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
 
 def prewarm(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    prepared = fused_of(function).prepare(function, args, kwargs)
-    if prepared and prepared.differentiable:
-        for runner, tensors, values in launches_of(prepared.traced, prepared.differentiable):
-            runner.prepare(tensors, values)
+    fused = fused_of(function)
+    found = [fused.prepare(function, args, kwargs)]
+    for unbatched in _shared_by_a_batch(found[0].traced) if found[0] else ():
+        with contextlib.suppress(RuntimeError, ValueError):  # The function doesn't broadcast these.
+            found.append(fused.prepare(function, args, kwargs, unbatched))
+    for prepared in found:
+        if prepared and prepared.differentiable:
+            for runner, tensors, values in launches_of(prepared.traced, prepared.differentiable):
+                runner.prepare(tensors, values)
+
+
+def _shared_by_a_batch(traced: Trace) -> Iterator[list[int]]:
+    """In a batch of one, the smaller operands may be tables that a larger batch would share. Yield their places."""
+    batches: dict[Any, dict[int, int]] = {}
+    for place, operand in enumerate(traced.operands):
+        if operand.node.ndim > 1 and traced.values.get(operand.node.shape[0]) == 1:  # type: ignore[arg-type]
+            batches.setdefault(operand.node.shape[0], {})[place] = operand.tensor.numel()
+    for counts in batches.values():
+        for limit in sorted(set(counts.values()))[:-1]:
+            yield [place for place, count in counts.items() if count <= limit]
 
 
 def launches_of(traced: Trace, differentiable: Differentiable) -> Iterator[tuple[Runner, list[Tensor], list[Any]]]:

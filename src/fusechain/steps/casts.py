@@ -140,7 +140,9 @@ def rounded(formula: Callable[..., Node], *operands: Operand, floating: bool = F
 @spells("Tensor.to", "Tensor.type", "Tensor.type_as", kind="maybe view")
 def _to(x: Node, *args: Any, non_blocking: bool = False, on_host: bool = True, **kwargs: Any) -> Node:
     fresh = kwargs.pop("copy", False)
-    targets = [*args, *kwargs.values()]
+    if is_packed := kwargs.get("memory_format") is torch.contiguous_format:
+        del kwargs["memory_format"]
+    source, targets = x, [*args, *kwargs.values()]
     # The tracer takes a device out of the arguments, so a call with none left gave one.
     stays = on_host and targets and all(is_host_scalar(target) for target in targets if isinstance(target, Node))
     if not stays and is_host_scalar(x):
@@ -150,6 +152,8 @@ def _to(x: Node, *args: Any, non_blocking: bool = False, on_host: bool = True, *
             x = cast(x, target.dtype if isinstance(target, Node) else target)
         elif target is not None and target is not torch.preserve_format:
             raise UnsupportedError(f"a conversion to {target}")
+    if is_packed and (fresh or x.dtype != source.dtype):  # Otherwise PyTorch returns the tensor as it is.
+        return clone(x, memory_format=torch.contiguous_format)
     return clone(x) if fresh else x
 
 

@@ -15,7 +15,7 @@ from .activations import cos, sin
 from .arithmetic import fma, mul, neg
 from .casts import as_node, cast, result_type, rounded
 from .step import Operand, Step, spells
-from .views import VIEWS, select, stack
+from .views import VIEWS, select, stack, unsqueeze
 
 _complex = Step("complex")
 
@@ -64,4 +64,5 @@ def multiply(a: Operand, other: Operand) -> Node:
     return join(fma(p, r, neg(mul(q, s))), fma(p, s, mul(q, r)))
 
 
+spells("outer")(lambda x, vec2: multiply(unsqueeze(x, 1), vec2))
 spells("__imul__", kind="update")(multiply)

@@ -258,6 +258,8 @@ def _split_by(x: Node, split_size_or_sections: Any = None, dim: int = 0, *, spli
         lengths = [min(length, size - start) for start in range(0, size, max(length, 1))] or [0]
     if not known.holds("eq", expr.total(*lengths), size) or not all(known.holds("le", 0, n) for n in lengths):
         raise RuntimeError(f"lengths {list(known.hint(tuple(lengths)))} don't split a size of {known.hint(size)}")
+    if isinstance(joined := expr.total(*lengths), expr.Expr) and not isinstance(size, int):
+        known.unify(size, joined)  # A cat of the runs then has the rows of `x` again.
     return _split(x, axis, [known.read(length) for length in lengths] if isinstance(size, int) else lengths)
 
 
@@ -351,7 +353,7 @@ def _repeat_interleave(x: Node, repeats: Any, dim: int | None = None, *, output_
     return reshape(repeated, with_size(x.shape, axis, expr.product(x.shape[axis], repeats)))
 
 
-@spells("F.pad")
+@spells("F.pad", torch._C._nn.pad)  # Dynamo records the second.
 def _pad(x: Node, pad: Sequence[Size], mode: str = "constant", value: Any = None) -> Node:
     if mode != "constant" or not all(sizes.current().holds("le", 0, amount) for amount in pad):
         raise UnsupportedError("padding that isn't constant, or is negative")

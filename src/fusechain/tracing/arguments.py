@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import numbers as abstract
-from collections.abc import Callable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..graph import sizes
+from ..graph import expr, sizes
 from ..graph.chain import Node, UnsupportedError, buffer, memory_order
 from ..graph.code import Code
 from ..graph.expr import Expr
@@ -43,8 +44,11 @@ def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
 class Arguments:
     """Each check that it writes ends in ``return MISS``."""
 
-    def __init__(self, code: Code, device: torch.device, *, merge: Callable[[torch.Tensor], bool]) -> None:
-        self.code, self.device, self._merge = code, device, merge
+    def __init__(
+        self, code: Code, device: torch.device, merged: Sequence[torch.Tensor] = (), unbatched: Collection[int] = ()
+    ) -> None:
+        """Arguments that are the same view as one in `merged` become one. Operands at `unbatched` stay 1 long."""
+        self.code, self.device, self._merged, self._unbatched = code, device, merged, unbatched
         self.operands: list[Operand] = []
         self.numbers: list[tuple[str, Expr]] = []
         self.names: dict[Expr, str] = {}
@@ -108,6 +112,13 @@ class Arguments:
                 self.require(captured.condition(code, reference.value, reference.source(code), reference.label))
         return survey
 
+    def doubt_widths(self) -> None:
+        """A last axis may count tokens if it is as long as a leading axis of an operand with more axes."""
+        known = sizes.current()
+        for a, b in itertools.permutations((operand.node.shape for operand in self.operands), 2):
+            if 1 < len(a) < len(b) and known.hint(a[-1]) in known.hint(b[:-1]):
+                known.doubtful.update(expr.symbols(a[-1]))
+
     def number(self, value: float, source: str, name: str) -> Any:
         symbol = sizes.current().new(value)
         self.names[symbol] = name
@@ -122,7 +133,7 @@ class Arguments:
         )
         self.require(f"type({variable}) in {plain} and {variable}.dtype is {dtype} and {variable}.device == {device}")
         for operand, proxy in zip(self.operands, self._proxies):
-            if self._merge(tensor) and same_view(tensor, operand.tensor):
+            if any(same_view(tensor, other) for other in self._merged) and same_view(tensor, operand.tensor):
                 first = operand.variable
                 self.require(f"{variable} is {first} or {self.code.constant(same_view)}({variable}, {first})")
                 return proxy
@@ -135,6 +146,8 @@ class Arguments:
         has_columns = tensor.dtype not in (torch.int32, torch.int64, torch.bool)
         actual, strides = (tuple(map(example_value, values)) for values in (tensor.shape, tensor.stride()))
         shape = tuple(known.new(size, width=has_columns and axis >= last) for axis, size in enumerate(actual))
+        if len(self.operands) in self._unbatched:
+            known.pin(shape[0])
         order = memory_order(strides)
         node = buffer(name, shape, tensor.dtype, order)
         is_dense = strides == tuple(math.prod(actual[axis + 1 :]) for axis in range(tensor.ndim))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -17,7 +18,7 @@ Place = tuple[Node, int]
 
 class Axes:
     def __init__(self, traced: Trace) -> None:
-        self._traced = traced
+        self._traced = replace(traced, operands=())  # It outlives the call, whose tensors mustn't.
         self._parents: dict[Place, Place] = {}
         self._whole: list[Place] = []  # Cut, joined, counted or reduced.
         self._regrouped: list[Place] = []  # Merged with the axes within them.

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 
 from ..graph import expr, sizes
+from ..graph.chain import UnsupportedError
 from ..graph.expr import Expr
+
+MAX_FORMULA = 1000  # Characters of a plan's text. Python's parser takes only 200 nested brackets.
 
 
 class Symbolic:
@@ -70,7 +73,10 @@ def _arithmetic(op: str) -> Callable[[Any, Any], Any]:
         if op == "pow" and not (expr.is_float(a) or expr.is_float(b)):
             b = sizes.current().read(b)  # Its sign decides whether the result is an int.
             b = float(b) if b < 0 else b
-        return expr.apply(op, a, b)
+        result = expr.apply(op, a, b)
+        if expr.is_float(result) and len(expr.source(result)) > MAX_FORMULA:
+            raise UnsupportedError("a float takes too many steps to compute; compute it outside the fused function")
+        return result
 
     return combine
 

@@ -119,7 +119,7 @@ class Proxy(torch.Tensor):
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
         known, shape = sizes.current(), self._seen[1].shape
-        if len(shape) > 1:
+        if len(shape) > 1 and shape[-1] not in known.doubtful:
             known.pin_widths(shape[-1])
         return torch.Size([numbers.wrap(size) for size in known.resolve(shape)])
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,25 +59,26 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> Trace:
-    traced = _trace(function, args, kwargs, device, lambda tensor: False)
+def trace(
+    function: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, unbatched: Collection[int] = ()
+) -> Trace:
+    """Sizes of 1 that meet are taken to grow together, except the first axis of the operands at `unbatched`."""
+    traced = _trace(function, args, kwargs, Arguments(Code(RESERVED), device, (), unbatched))
     # A write must show in every argument that is the same view, so those become one operand.
     written = [operand.tensor for operand in traced.operands if operand.node in traced.chain.written]
     if sum(same_view(operand.tensor, tensor) for operand in traced.operands for tensor in written) > len(written):
-        return _trace(function, args, kwargs, device, lambda tensor: any(same_view(tensor, w) for w in written))
+        return _trace(function, args, kwargs, Arguments(Code(RESERVED), device, written, unbatched))
     return traced
 
 
-def _trace(
-    function: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, merge: Callable[[Any], bool]
-) -> Trace:
+def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments: Arguments) -> Trace:
     known = sizes.Sizes()
     token = sizes.ACTIVE.set(known)
     try:
-        arguments = Arguments(Code(RESERVED), device, merge=merge)
         args, kwargs = _stand_ins(function, args, kwargs, arguments)
+        arguments.doubt_widths()
         survey = arguments.require_captured(function)
-        with Tracer(device) as tracer:
+        with Tracer(arguments.device) as tracer:
             returned = function(*args, **kwargs)
         if survey.has_user_code:
             survey = arguments.require_captured(function)  # The call may have imported modules.

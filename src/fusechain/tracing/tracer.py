@@ -18,6 +18,8 @@ from ..steps.step import elements
 from . import numbers
 from .proxy import Memory, Path, Proxy, path_between
 
+MAX_STEPS = 2000  # Of those that eager PyTorch would launch a kernel for. A transformer block has fewer than 100.
+
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 _IRRELEVANT = {"out": None, "requires_grad": False, "layout": torch.strided, "pin_memory": False, "inplace": False}
 
@@ -93,6 +95,8 @@ class Tracer(TorchFunctionMode):
         return _map_nodes(widen, operands)
 
     def _count(self, result: Node, operands: list[Proxy]) -> None:
+        if len(self.eager_traffic) == MAX_STEPS:
+            raise UnsupportedError(f"this is too long a chain, with over {MAX_STEPS} steps: split it in two")
         nodes = [result, *(min(proxy.node, proxy.memory.value, key=_hinted_bytes) for proxy in operands)]
         self.eager_traffic.append(expr.total(*map(_bytes, nodes)))
 

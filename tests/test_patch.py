@@ -1,0 +1,396 @@
+"""What users do with a patched model, and the manners of `fc.patch`."""
+
+import copy
+import gc
+import io
+import weakref
+
+import accelerate
+import diffusers
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+from models import build, language_model, tokens
+from support import DEVICE, FP32, compiled, randn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fusechain as fc
+from fusechain.kernel import driver
+from fusechain.steps import STEPS, Step
+
+
+def close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def twins(kind="llama", **changes):
+    """An fp32 model, a patched copy, and the copy's report."""
+    model = language_model(kind, FP32, **changes)
+    patched = copy.deepcopy(model)
+    return model, patched, fc.patch(patched)
+
+
+class Block(nn.Module):
+    """Runs `body(self, x)`, with these layers at hand."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.linear, self.norm = body, nn.Linear(32, 32), nn.LayerNorm(32)
+        self.to(DEVICE)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def residual(self, x):
+    return self.norm(x + self.linear(x))
+
+
+def rows(*shape):
+    return randn(*(shape or (2, 5)), 32, dtype=FP32)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_needs_no_capture_for_each_layer_or_length(kernels, cache):
+    model, patched, report = twins("qwen3", num_hidden_layers=4)
+    options = {"max_new_tokens": 4, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    captures = []
+    for length in (3, 4, 6):
+        prompt = tokens(2, length)
+        ours, theirs = (each.generate(**prompt, **options) for each in (patched, model))
+        assert torch.equal(ours.sequences, theirs.sequences)
+        close(ours.logits, theirs.logits)
+        captures.append(len(report.records))
+    assert captures[1] == captures[2] <= 20
+    assert report.launches_after < 0.2 * report.launches_before and len(kernels) == report.fused.total()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_training_with_gradient_checkpointing_and_lora(kernels, reentrant):
+    def train(is_patched):
+        model = language_model("llama", FP32, attention_dropout=0.1).train()
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        report = is_patched and fc.patch(model)
+        lora = peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.1, init_lora_weights=False)
+        model, ids, losses = peft.get_peft_model(model, lora), tokens()["input_ids"], []
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            losses.append(model(input_ids=ids, labels=ids, use_cache=False).loss)
+            losses[-1].backward()
+            optimizer.step()
+        with torch.no_grad():
+            return torch.stack(losses), model.merge_and_unload().eval()(ids).logits, report
+
+    *theirs, _ = train(False)
+    *ours, report = train(True)
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    assert any("backward" in kernel.name for kernel in kernels) and report.launches_after < report.launches_before / 2
+
+
+def test_a_diffusers_pipeline(kernels):
+    transformer, _ = build("wan", FP32)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipeline = diffusers.WanPipeline(None, None, None, scheduler, transformer)
+    prompts = {name: randn(1, 5, 32, dtype=FP32) for name in ("prompt_embeds", "negative_prompt_embeds")}
+
+    def video():
+        sizes = {"height": 32, "width": 16, "num_frames": 5, "num_inference_steps": 2, "output_type": "latent"}
+        return pipeline(**prompts, **sizes, generator=torch.Generator().manual_seed(0)).frames
+
+    expected = video()
+    with pytest.raises(TypeError, match="such as a pipeline's transformer, but got a WanPipeline"):
+        fc.patch(pipeline)
+    fc.patch(pipeline.transformer)
+    torch.testing.assert_close(video(), expected, rtol=1e-3, atol=1e-4)
+    assert kernels
+
+
+@pytest.mark.filterwarnings("ignore:fusechain has fused nothing")
+@pytest.mark.parametrize("runs_first", [False, True])
+def test_accelerates_offload(kernels, runs_first):
+    (model, patched, _), ids = twins(), tokens()
+    with torch.no_grad():
+        if runs_first:
+            patched(**ids)
+        accelerate.cpu_offload(patched, torch.device(DEVICE))
+        assert patched.model.norm.weight.is_meta
+        for _ in range(2):
+            close(patched(**ids).logits, model(**ids).logits)
+
+
+def test_hidden_states_and_attentions(kernels):
+    (model, patched, report), ids = twins(), tokens()
+    for each in (model, patched):
+        each.set_attn_implementation("eager")
+    with torch.no_grad():
+        for options in ({}, {"output_hidden_states": True, "output_attentions": True}):
+            runs = report.fused.total()
+            ours, theirs = (each(**ids, **options, use_cache=False) for each in (patched, model))
+            close(ours.to_tuple(), theirs.to_tuple())
+            assert report.fused.total() - runs >= 8
+    assert len(ours.hidden_states) == 3 and len(ours.attentions) == 2
+
+
+def test_hooks_added_later_fire_and_leave_no_trace(kernels):
+    (model, patched, report), ids = twins(), tokens()
+
+    def chains():
+        before = report.fused.copy()
+        patched(**ids, use_cache=False)
+        return report.fused - before
+
+    def hooked(each):
+        seen, layer = [], each.model.layers[1]
+        handles = [
+            layer.register_forward_pre_hook(lambda module, args: seen.append(args[0])),
+            layer.post_attention_layernorm.register_forward_hook(lambda module, args, y: seen.append(y) or y * 2),
+            layer.mlp.register_full_backward_hook(lambda module, inputs, outputs: seen.append(outputs[0])),
+        ]
+        for _ in range(3):
+            each(**ids, use_cache=False).logits.square().sum().backward()
+        for handle in handles:
+            handle.remove()
+        return seen
+
+    plain = chains()
+    seen = hooked(patched)
+    close(seen, hooked(model))
+    assert len(seen) == 9 and len(report.records) < 12
+    assert chains() == plain
+
+
+def test_only_that_instance_changes(kernels, tmp_path):
+    model, ids = language_model("llama", FP32), tokens()
+    other, state, parameters = copy.deepcopy(model), copy.deepcopy(model.state_dict()), list(model.parameters())
+    attributes = [set(vars(module)) for module in model.modules()]
+    settings = [config.get_config_copy() for config in (torch._dynamo.config, torch.compiler.config)]
+    report = fc.patch(model)
+    assert fc.patch(model) is report and "nothing is captured yet" in str(report)
+    logits = model(**ids).logits
+    assert [config.get_config_copy() for config in (torch._dynamo.config, torch.compiler.config)] == settings
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+    launches, pickled = len(kernels), io.BytesIO()
+    model.save_pretrained(tmp_path)
+    torch.save(model.model.layers[0].mlp, pickled)
+    for each in (other, copy.deepcopy(model), type(model).from_pretrained(tmp_path).to(DEVICE)):
+        close(each(**ids).logits, logits)
+    fc.unpatch(model)
+    assert torch.equal(model(**ids).logits, other(**ids).logits)
+    assert len(kernels) == launches > 0 and [set(vars(module)) for module in model.modules()] == attributes
+
+
+def test_new_weights_are_seen_and_a_deleted_model_is_freed(kernels):
+    model, x = Block(residual), rows()
+    fc.patch(model)
+    model(x)
+    model.norm.weight.data.mul_(2)
+    close(model(x), residual(model, x))
+    model.norm = nn.RMSNorm(32, device=DEVICE)
+    close(model(x), residual(model, x))
+    assert len(kernels) == 3
+    weight = weakref.ref(model.linear.weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_the_report_says_what_was_left_and_why(kernels):
+    model = Block(lambda self, x: residual(self, x).cumsum(-1).mean(1))
+    report = fc.patch(model)
+    model(rows(2, 20))
+    assert (report.launches_before, report.launches_after) == (4, 3)
+    assert [(entry.operations, entry.where[:13]) for entry in report.fused] == [("add layer_norm", "test_patch.py")]
+    assert "cumsum" in str(report) and "it reduces a long axis other than the last" in str(report)
+
+
+def test_fusing_nothing_warns():
+    model = Block(lambda self, x: self.linear(x).cumsum(-1))
+    fc.patch(model)
+    with pytest.warns(UserWarning, match="(?s)fused nothing.*cumsum"):
+        model(rows())
+
+
+def test_on_a_cpu_the_report_shows_what_a_gpu_would_fuse():
+    model, x = Block(residual).cpu(), rows().cpu()
+    report = fc.patch(model)
+    assert torch.equal(model(x), residual(model, x))
+    assert "a GPU would fuse" in str(report) and "add layer_norm" in str(report)
+
+
+def changes_its_argument(self, x):
+    before = x * 2 + 1
+    x += 1
+    return self.linear(before), x * 3 - 1
+
+
+def changes_a_view(self, x):
+    y = self.linear(x)
+    half, before = y[..., :16], y.sin() * 2
+    half.mul_(2)
+    return before + y, half
+
+
+def changes_what_a_view_sees(self, x):
+    y = self.linear(x) * 2 + 1
+    flat = y.flatten(1)
+    y += 1
+    return flat, y.tanh()
+
+
+def adds_in_place(self, x):
+    y = self.linear(x)
+    y += x
+    normed = self.norm(y.clone())
+    y.add_(self.linear(normed))
+    return F.relu(y, inplace=True)
+
+
+def changes_a_result_later(self, x):
+    h = x + self.linear(x)
+    y = self.linear(self.norm(h.double().float()))
+    h[0] *= 2
+    return h, y
+
+
+def pauses_gradients(self, x):
+    h = self.linear(x) * 2 + 1
+    with torch.no_grad():
+        scale = h.abs().amax(-1, keepdim=True)
+    return h / scale * 3
+
+
+def draws_numbers(self, x):
+    first = F.dropout(x.exp() + 1, 0.5)
+    return first * torch.rand_like(x) + F.dropout(self.linear(x), 0.5)
+
+
+def branches_on_values(self, x):
+    y = residual(self, x)
+    return y.relu() * 2 if y[0, 0, 0] > 0 else y.sigmoid() * 2
+
+
+def transposes(self, x):
+    y = self.linear(x).transpose(1, 2)
+    return (y * 2 + 1).transpose(1, 2).view(10, 32), residual(self, x).transpose(0, 1).exp().transpose(0, 1).view(-1)
+
+
+def calls_a_fused_function(self, x):
+    return fc.rms_norm(self.linear(x), self.norm.weight) * 2 + 1
+
+
+def checkpoints(self, x):
+    return checkpoint(lambda x: F.dropout(residual(self, x), 0.5) * x, x, use_reentrant=False)
+
+
+BODIES = [
+    *(changes_its_argument, changes_a_view, changes_what_a_view_sees, adds_in_place, changes_a_result_later),
+    *(pauses_gradients, draws_numbers, branches_on_values, transposes, calls_a_fused_function, checkpoints),
+]
+
+
+@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("way", ["patch", "backend"])
+def test_effects_keep_their_order(kernels, body, way):
+    def run(model, x, is_training):
+        torch.manual_seed(1)
+        with torch.set_grad_enabled(is_training):
+            results = model(x)
+        results = results if isinstance(results, tuple) else (results,)
+        loss = sum(result.square().sum() for result in results)
+        return x, results, is_training and torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+
+    torch._dynamo.reset()
+    model, x = Block(body), rows()
+    ours = copy.deepcopy(model)
+    ours = fc.patch(ours) and ours if way == "patch" else torch.compile(ours, backend="fusechain")
+    # PyTorch itself has no gradient where a saved tensor is changed.
+    for is_training in [False] if body in (changes_a_view,) else [False, True]:
+        with fc.unfused():
+            expected = run(model, x.clone(), is_training)
+        torch.testing.assert_close(run(ours, x.clone(), is_training), expected, rtol=1e-4, atol=1e-4)
+    assert kernels
+
+
+def test_the_backend_takes_a_whole_model_with_changing_sizes(kernels):
+    model = language_model("llama", FP32)
+    ours = torch.compile(model, backend="fusechain", fullgraph=True, dynamic=True)
+    with torch.no_grad():
+        for ids in (tokens(2, 5), tokens(3, 6)):
+            kernels.clear()
+            close(ours(**ids, use_cache=False).logits, model(**ids, use_cache=False).logits)
+            # Each block's last add joins the next norm.
+            assert sum(kernel.name.startswith("add_") for kernel in kernels) == 4
+    assert "add pow mean" in str(fc.report())
+
+
+def test_a_patched_model_can_still_be_compiled_exported_and_transformed(kernels):
+    model, x = Block(residual), rows()
+    expected = model(x)
+    fc.patch(model)
+    close(model(x), expected)
+    close(torch.compile(lambda x: model(x), backend="aot_eager", fullgraph=True)(x), expected)
+    close(torch.export.export(model, (x,)).module()(x), expected)
+    close(torch.func.vmap(model)(x), expected)
+    with torch.inference_mode():
+        close(model(x), expected)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        torch.testing.assert_close(model(x), residual(model, x))
+
+
+def test_a_bad_call_raises_pytorchs_error_and_costs_nothing(kernels):
+    model = Block(residual)
+    report = fc.patch(model)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        model(randn(2, 7, dtype=FP32))
+    model(rows())
+    assert len(kernels) == 1 and not report.uncaptured
+
+
+def test_a_width_that_keeps_changing_stops_compiling(kernels):
+    model = Block(lambda self, x: x.exp() * 2)
+    report = fc.patch(model)
+    for width in range(3, 20):
+        x = randn(2, width, dtype=FP32)
+        close(model(x), x.exp() * 2)
+    assert len(compiled(kernels)) == 9 and "each would compile anew" in str(report)
+
+
+def test_verify_names_the_worst_chain(kernels, monkeypatch):
+    model, ids = language_model("llama", FP32), tokens()
+    assert fc.verify(model, **ids) and "_compiled_call_impl" not in vars(model)
+    monkeypatch.setitem(STEPS, "sigmoid", STEPS["sigmoid"])
+    Step("sigmoid", "sigmoid({0}, {native}) * 1.01")
+    verification = fc.verify(model, **ids)
+    assert not verification and str(verification).startswith("silu mul (activations.py")
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_after_prewarm_a_request_captures_and_compiles_nothing(kernels, monkeypatch, is_training):
+    model, loaded, load = language_model("qwen3", FP32).train(is_training), set(), driver.load
+    monkeypatch.setattr(driver, "load", lambda kernel, *rest: loaded.add(kernel.key) or load(kernel, *rest))
+    with torch.set_grad_enabled(is_training):
+        fc.prewarm(model, **tokens(2, 3), use_cache=False)
+        report, known = fc.patch(model), set(loaded)
+        captures = len(report.records)
+        logits = model(**tokens(3, 7), use_cache=False).logits
+        if is_training:
+            assert all(parameter.grad is None for parameter in model.parameters())
+            logits.square().sum().backward()
+    assert len(report.records) == captures and loaded == known
+
+
+def test_prewarm_leaves_buffers_and_random_numbers_alone(kernels):
+    model = nn.Sequential(nn.BatchNorm1d(32), nn.Dropout(), nn.LayerNorm(32), nn.GELU()).to(DEVICE)
+    x, state = rows(4), copy.deepcopy(model.state_dict())
+    torch.manual_seed(2)
+    fc.prewarm(model, x)
+    drawn = torch.rand(3, device=DEVICE)
+    torch.manual_seed(2)
+    assert kernels and torch.equal(drawn, torch.rand(3, device=DEVICE))
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
