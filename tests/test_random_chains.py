@@ -1,104 +1,134 @@
-"""Seeded random chains, shapes and layouts: the kernel against the function, forward and backward.
+"""Seeded random chains, shapes, strides, broadcasts, aliasing and dtypes: the kernel against the function.
 
-The values are small integers, so that every sum is exact and results must be equal in any order of adding.
-Set FUSECHAIN_RANDOM_CHAINS to run more of them.
+Set FUSECHAIN_RANDOM_CHAINS to the number of chains. Half of them write in place or to buffers, and half have gradients.
 """
 
+import contextlib
 import os
 import random
+import re
 
 import pytest
 import torch
-from support import DEVICE, FLOATS, assert_same, copied, eager, tensors
+from random_chains import ACROSS_ROWS, POINTWISE, Operands, draw_chain, draw_shape
+from support import FP32, eager, numbers, tensors
 
 import fusechain as fc
+from fusechain.kernel import build
 
-pytestmark = pytest.mark.usefixtures("kernels")
-
-WIDTHS = [1, 2, 3, 8, 12, 30, 64, 96, 128, 200, 384, 769, 1024, 2880, 4096, 5126]
-
-
-def operand(rng, shape, dtype):
-    layout = rng.choice(["dense", "dense", "padded", "shifted", "permuted"])
-    order = rng.sample(range(len(shape)), len(shape)) if layout == "permuted" else list(range(len(shape)))
-    stored = [shape[axis] for axis in order]
-    extra = {"padded": rng.choice([1, 8, 64]), "shifted": 8}.get(layout, 0)
-    x = torch.randint(-2, 3, [*stored[:-1], stored[-1] + extra]).to(DEVICE, dtype)
-    start = rng.choice([1, 2, 4]) if layout == "shifted" else 0
-    return x[..., start : start + stored[-1]].permute([order.index(axis) for axis in range(len(shape))])
+COUNT = int(os.environ.get("FUSECHAIN_RANDOM_CHAINS", 40))
+MOST_LINES = 250
 
 
-def grouped(x, size):
-    return x.unflatten(-1, (-1, size))
+def assert_within(error, ours, theirs):
+    """With no `error`, equal. Otherwise that error may also tip a rounding."""
+    for a, b in zip(tensors(ours), tensors(theirs), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        unit = torch.finfo(a.dtype).eps if error else 0
+        torch.testing.assert_close(numbers(a), numbers(b), rtol=unit, atol=error)
 
 
-def draw_step(rng, width):
-    """A function of two rows that gives a row of the same width."""
-    cut, size = rng.randrange(width + 1), rng.choice([n for n in (1, 2, 3, 4, 16, 32, 128, width) if width % n == 0])
-
-    def overwritten(a, b):
-        a = a.clone()
-        a[..., cut::2] = b[..., cut::2]
-        return a
-
-    steps = [
-        lambda a, b: a + b,
-        lambda a, b: a * b,
-        lambda a, b: torch.where(a > b, a, -b),
-        lambda a, b: a - b.sum(-1, keepdim=True),
-        lambda a, b: a + b.detach().amax(-1, keepdim=True),
-        lambda a, b: torch.cat([a[..., cut:], -b[..., :cut]], -1),
-        lambda a, b: (grouped(a, size) + grouped(b, size).sum(-1, keepdim=True)).flatten(-2),
-        lambda a, b: (grouped(a, size) * grouped(b, size).detach().amin(-2, keepdim=True)).flatten(-2),
-        lambda a, b: grouped(a, size).transpose(-1, -2).flatten(-2) + b,
-        lambda a, b: a + b[..., cut % width, None],
-        overwritten,
-    ]
-    if width % 2 == 0:
-        steps += [
-            lambda a, b: torch.stack([a[..., 1::2], b[..., ::2]], -1).flatten(-2),
-            lambda a, b: torch.cat([-a.chunk(2, -1)[1], b.chunk(2, -1)[0]], -1),
-        ]
-    return rng.choice(steps)
+class TooLongError(Exception):
+    pass
 
 
-def draw_case(seed):
-    rng = random.Random(seed)
-    width, rows = rng.choice(WIDTHS), [rng.choice([1, 2, 3, 5, 17]) for _ in range(rng.randint(1, 3))]
-    rows = [min(size, 3) for size in rows] if width > 400 else rows
-    shapes = [[*rows, width]] + [
-        [size if rng.random() < 0.6 else 1 for size in rows[rng.randint(0, len(rows)) :]] + [width] for _ in range(2)
-    ]
-    inputs = [operand(rng, shape, rng.choice(FLOATS)) for shape in shapes]
-    program = [(draw_step(rng, width), rng.randrange(3 + n), rng.randrange(3 + n)) for n in range(rng.randint(1, 4))]
+def with_a_random_chain(compare, seed, kernels, monkeypatch):
+    """Cuts that cross groups can make thousands of lines, which take minutes to compile. Such a chain is drawn anew."""
+    rng, whole_build = random.Random(seed), build.build
 
-    def function(*values, program):
-        values = [value.float() for value in values]
-        for step, first, second in program:
-            a, b = (values[place].expand_as(values[0]) for place in (first, second))
-            values.append(step(a, b).clamp(-3, 3))
-        return (values[-1] + 0).to(inputs_dtype), values[3].sum(-1) + 0
+    def short_build(*args):
+        try:
+            program = whole_build(*args)
+        except fc.UnsupportedError as error:
+            if re.search("more than 256 pieces|too long a chain", str(error)):
+                raise TooLongError from None
+            raise
+        if any(kernel.source.count("\n") > MOST_LINES for kernel in program.kernels):
+            raise TooLongError
+        return program
 
-    inputs_dtype = inputs[0].dtype
-    return fc.fuse(function), inputs, {"program": program}
+    monkeypatch.setattr(build, "build", short_build)
+    shape = draw_shape(rng)
+    for _ in range(10):
+        print(shape, chain := draw_chain(rng, shape))
+        kernels.clear()
+        with contextlib.suppress(TooLongError):
+            return compare(chain, shape, seed, rng, kernels)
+    pytest.fail("ten chains in a row were too long")
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FUSECHAIN_RANDOM_CHAINS", 80))))
-def test_a_random_chain(seed, kernels):
-    function, inputs, options = draw_case(seed)
-    expected = eager(function, *inputs, **options)
-    assert_same(function(*inputs, **options), expected)
+def assigning(function):
+    def assign(x, *others):
+        first, *rest = function(x, *others)
+        x[...] = first
+        return x, *rest
+
+    return assign
+
+
+def compare_results(chain, shape, seed, rng, kernels):
+    place = rng.choice(["new", "buffer", "out=x", "assigned"])
+    function = fc.fuse(assigning(chain.function()) if place == "assigned" else chain.function())
+
+    def call(operands):
+        x = operands.inputs[0]
+        out = operands.draw(x.shape, x.dtype) if place == "buffer" else x if place == "out=x" else None
+        return function(*operands.inputs, out=(out, None, None))
+
+    # The second call meets the plan of the first.
+    for sizes in (shape, (*(size - (size > 2) for size in shape[:-1]), shape[-1])):
+        ours, theirs, before = Operands(seed, sizes), Operands(seed, sizes), len(kernels)
+        try:
+            results = call(ours)
+        except (ValueError, fc.UnsupportedError) as refusal:
+            assert place in ("out=x", "assigned"), refusal
+            assert_within(0, ours.memory, theirs.memory)
+            place, function = "new", fc.fuse(chain.function())
+            results = call(ours)
+            if ours.sharing == "overlapping":
+                assert "partly overlaps" in str(refusal)
+            else:  # Only other rows, or a later pass of a loop, can need the old values.
+                assert "is changed in place while" in str(refusal) and chain.names - set(POINTWISE)
+                assert chain.names & set(ACROSS_ROWS) or "tl.range" in kernels[-1].source
+        expected = eager(call, theirs)
+        assert len(kernels) == before + 1
+        assert_within(chain.error, [results[0], ours.memory], [expected[0], theirs.memory])
+        assert_within(0, results[1:], expected[1:])
+
+
+def compare_gradients(chain, shape, seed, rng, kernels):
+    operands = Operands(seed, shape)
+    *floats, index = operands.inputs
+    wanted = [True, *(rng.random() < 0.7 for _ in floats[1:])]
+    rng.shuffle(wanted)
+    leaves = [x.detach().requires_grad_(needed) for x, needed in zip(floats, wanted)]
+    wide = [x.detach().to(FP32).requires_grad_(needed) for x, needed in zip(floats, wanted)]
+
+    results, expected = fc.fuse(chain.function())(*leaves, index), eager(chain.function(), *leaves, index)
     assert len(kernels) == 1
-    changed = copied(inputs)
-    try:
-        assert_same(function(*changed, **options, out=(changed[0], None)), expected)
-    except fc.UnsupportedError:  # A looped row can't be rearranged in place.
-        assert "tl.range" in kernels[0].source
+    assert_within(chain.error, results[0], expected[0])
+    assert_within(0, results[1:], expected[1:])
 
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    incoming = [torch.randint(-1, 2, y.shape).to(y) for y in expected]
-    ours, theirs = (
-        torch.autograd.grad(tensors(results), leaves, incoming, materialize_grads=True)
-        for results in (function(*leaves, **options), eager(function, *leaves, **options))
-    )
-    assert_same([x + 0 for x in ours], [x + 0 for x in theirs])
+    exact = eager(chain.function(in_fp32=True), *wide, index)
+    incoming = [
+        (n, operands.draw(y.shape or [1], y.dtype).view(y.shape).clamp_(-1, 1)) for n, y in enumerate(results[:2])
+    ]
+    memory = [whole.clone() for whole in operands.memory]
+    for outputs in (results, exact):
+        # A result that depends on a leaf only through an empty slice has no gradient under fuse, and zeros in PyTorch.
+        if given := [(outputs[place], gradient) for place, gradient in incoming if outputs[place].requires_grad]:
+            torch.autograd.backward(*zip(*given))
+    for leaf, reference in zip(leaves, wide):
+        ours, theirs = (torch.zeros_like(leaf) if x.grad is None else x.grad.to(leaf.dtype) for x in (leaf, reference))
+        assert_within(chain.error * chain.gain * (floats[0].numel() / leaf.numel()) ** 0.5, ours, theirs)
+    assert_within(0, operands.memory, memory)
+
+
+@pytest.mark.parametrize("seed", range(0, COUNT, 2))
+def test_results(seed, kernels, monkeypatch):
+    with_a_random_chain(compare_results, seed, kernels, monkeypatch)
+
+
+@pytest.mark.parametrize("seed", range(1, COUNT, 2))
+def test_gradients(seed, kernels, monkeypatch):
+    with_a_random_chain(compare_gradients, seed, kernels, monkeypatch)
