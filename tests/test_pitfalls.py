@@ -1,4 +1,8 @@
-"""Inputs on which kernels of this kind have failed, with the right values."""
+"""Inputs on which kernels of this kind have failed, with the right values.
+
+Dropped operands and odd widths are in test_norms, the number of scales in test_quantization, RoPE's forms and indexes
+out of range in test_rope, and the backward's manners and empty segments in test_backward.
+"""
 
 import math
 
@@ -19,11 +23,17 @@ from support import (
     needs_gpu,
     randn,
     tensor,
+    tensors,
 )
+from test_backward import check_gradients
 
 import fusechain as fc
 
-pytestmark = pytest.mark.usefixtures("kernels")
+
+@pytest.fixture(autouse=True)
+def runs_a_kernel(kernels):
+    yield
+    assert kernels, "PyTorch would give the right values too"
 
 
 def near(values, within):
@@ -114,6 +124,78 @@ def test_a_bad_value_stays_in_its_row(name, bad):
     check(function, x, w)
 
 
+def heads(x):
+    return x.unflatten(-1, (-1, 32))
+
+
+def tables(length, dim=32):
+    angles = torch.arange(length * dim // 2, device=DEVICE).view(length, -1).float()
+    return angles.cos(), angles.sin()
+
+
+# On x and r of [2, 5, width], a weight w, and m of [2, 1, width].
+DIFFERENTIABLE = {
+    "rms_norm": lambda x, r, w, m: fc.rms_norm(x, torch.stack([w, -w]), segments=(3, 7)),
+    "layer_norm": lambda x, r, w, m: fc.layer_norm(x, w, w),
+    "l2_norm": lambda x, r, w, m: fc.l2_norm(x),
+    "gated_rms_norm": lambda x, r, w, m: fc.gated_rms_norm(x, r, w, group_size=32),
+    "add_residual": lambda x, r, w, m: fc.add_residual(x, r, input_bias=w),
+    "add_rms_norm": lambda x, r, w, m: fc.add_rms_norm(x, r, w),
+    "add_layer_norm": lambda x, r, w, m: fc.add_layer_norm(x, r, w, w),
+    "sandwich_rms_norm": lambda x, r, w, m: fc.sandwich_rms_norm(x, r, w, w),
+    "ada_layer_norm": lambda x, r, w, m: fc.ada_layer_norm(x, m, r),
+    "ada_rms_norm": lambda x, r, w, m: fc.ada_rms_norm(x, m, r),
+    "add_ada_layer_norm": lambda x, r, w, m: fc.add_ada_layer_norm(x, r, m, m, w),
+    "add_ada_rms_norm": lambda x, r, w, m: fc.add_ada_rms_norm(x, r, m, m, w),
+    "swiglu": lambda x, r, w, m: fc.swiglu(x, limit=1.1),
+    "geglu": lambda x, r, w, m: fc.geglu(x, r, approximate="tanh"),
+    "bias_gelu": lambda x, r, w, m: fc.bias_gelu(x, w, approximate="tanh"),
+    "squared_relu": lambda x, r, w, m: fc.squared_relu(x),
+    "rope": lambda x, r, w, m: fc.rope(heads(x), heads(r), *tables(5)),
+    "rope_3d": lambda x, r, w, m: fc.rope_3d(heads(x)[:, :, None, None], None, [tables(5, 16), *[tables(1, 8)] * 2]),
+    "qk_norm_rope": lambda x, r, w, m: fc.qk_norm_rope(heads(x), heads(r), w[:32], w[32:64], *tables(5)),
+}
+# The wide rows span several warps, which the interpreter doesn't have.
+WIDTHS = [pytest.param(96, id="narrow"), pytest.param(2176, id="wide", marks=needs_gpu)]
+
+
+def operands(width):
+    return [randn(2, 5, width), randn(2, 5, width), randn(width), randn(2, 1, width)]
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_every_operation_forward_and_backward(name, width):
+    inputs = operands(width)
+    check(fc.fuse(DIFFERENTIABLE[name]), *inputs)
+    check_gradients(DIFFERENTIABLE[name], *inputs)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_every_operation_without_a_gradient(width):
+    x, r, w, _ = operands(width)
+    for format in (torch.int8, E4M3, fc.FP8_BLOCK, fc.MXFP8.with_layout("tiled"), fc.NVFP4):
+        y = check(fc.quantize, x, format, exact=True)
+        assert_same(y.dequantize(), eager(y.dequantize))
+    check(fc.add_rms_norm, x, r, w, out=(x, r))
+    q, k, v, *caches = heads(randn(5, 10, width))
+    slots = tensor([7, -1, 9, 0, 10, 1, 2, 3, 4, 5], torch.int64)
+    check(fc.write_cache, caches[0], slots, v, exact=True)
+    options = {"positions": slots.clamp(0, 9), "out": q}
+    check(fc.qk_norm_rope_cache, q, k, v, w[:32], w[32:64], *tables(10), *caches, slots, **options)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_no_operation_hides_a_nan_or_spreads_a_bad_value(name):
+    function, inputs = fc.fuse(DIFFERENTIABLE[name]), operands(96)
+    clean = tensors(function(*inputs))
+    for bad in (math.inf, -math.inf, math.nan):
+        inputs[0][1, 4, 7] = bad
+        for ours, expected in zip(tensors(function(*inputs)), clean, strict=True):
+            assert_same(ours.flatten(0, 1)[:-1], expected.flatten(0, 1)[:-1])
+    assert tensors(check(function, *inputs))[0][1, 4].isnan().any()
+
+
 LAYOUTS = {
     "transposed": lambda: randn(64, 6).T,
     "expanded rows": lambda: randn(1, 64).expand(6, 64),
@@ -164,6 +246,9 @@ def test_weights_are_read_on_every_call():
             lambda: None,
             lambda: layer.weight.data.mul_(2),
             lambda: layer.load_state_dict({"weight": x[0]}),
+            # The two ways in which LoRA merges.
+            lambda: layer.weight.data.add_(x[1]),
+            lambda: setattr(layer.weight, "data", layer.weight + x[2]),
         ):
             change()
             check(fc.rms_norm, x, layer.weight, weight_offset=1.0)
@@ -207,6 +292,27 @@ def test_past_32_bits_and_grid_limits(shape):
     torch.cuda.empty_cache()
 
 
+@pytest.mark.parametrize("rows", [5, pytest.param(2**19 + 3, marks=needs_gpu)])
+def test_gradients_and_scales_at_the_far_end(rows):
+    x, w = torch.zeros(rows, 4096, dtype=BF16, device=DEVICE), randn(4096)
+    x[-2:] = randn(2, 4096)
+    y = fc.quantize(x, fc.FP8_BLOCK)
+    assert_same((y.values[-2:], y.scale[-2:]), eager(fc.quantize, x[-2:], fc.FP8_BLOCK))
+
+    def backward(x):
+        leaves = x.detach().requires_grad_(), w.detach().requires_grad_()
+        for_x, for_w = torch.autograd.grad(fc.rms_norm(*leaves), leaves, x)
+        return for_x[-2:].clone(), for_w
+
+    assert_agrees(backward(x), eager(backward, x[-2:]))
+
+
+@pytest.mark.parametrize("shape", [(70000, 2, 1), (1, 2, 70000)])
+def test_long_axes_that_do_not_merge(shape):
+    x, gate = randn(*shape, 2), randn(shape[0], 1, shape[2], 2)
+    check(fc.fuse(lambda x, gate: x * gate), x, gate, exact=True)
+
+
 @needs_gpu
 def test_a_side_stream():
     x, stream = randn(64, 4096), torch.cuda.Stream()
@@ -237,6 +343,7 @@ def test_a_device_that_is_not_current():
 def test_empty_strided_operands():
     check(fc.rms_norm, randn(2, 0, 4, 16).transpose(1, 2), launches=0)
     check(fc.swiglu, randn(3, 0, 64)[..., :32], launches=0)
+    check(fc.swiglu, randn(3, 2, 64)[..., :32])
 
 
 def test_constants_keep_the_sign_of_zero():
@@ -263,3 +370,29 @@ def test_tiled_scales_go_to_the_callers_buffer(format):
     buffers.scale.view(torch.uint8).fill_(1)
     assert fc.quantize(x, format, out=buffers).scale is buffers.scale
     assert_same(buffers, eager(fc.quantize, x, format))
+
+
+@pytest.mark.parametrize("format", [fc.MXFP8, fc.NVFP4])
+def test_tiled_scales_of_a_value_with_a_gradient(format):
+    x, w = randn(5, 64), randn(64).requires_grad_()
+    y = check(fc.fuse(lambda x, w: fc.quantize(x * w, format.with_layout("tiled"))), x, w, exact=True)
+    with pytest.raises(fc.UnsupportedError, match="gradient"):
+        y.dequantize().sum().backward()
+
+
+def test_one_value_joined_to_the_rows():
+    check(fc.fuse(lambda x, s: torch.cat([x, (s * 2).expand(1, 8)])), randn(5, 8), randn(1), exact=True)
+
+
+@pytest.mark.parametrize("function", [lambda x, w: (x + w).sum(-1), lambda x, w: (x + w)[:, 1500:]])
+def test_a_weights_gradient_that_loads_little_of_a_row(function):
+    x, w = randn(3, 4096, dtype=FP32), randn(4096, dtype=FP32).requires_grad_()
+    ours, theirs = (torch.autograd.grad(y, w, torch.ones_like(y)) for y in (fc.fuse(function)(x, w), function(x, w)))
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_fp8_from_a_tile_of_two_rows(dtype):
+    function, x = fc.fuse(lambda x: x.amax(-1).to(dtype)), randn(5, 1024)
+    check(function, x, exact=True)
+    assert fc.explain(function, x).compile("sm_90")[0].kernel
