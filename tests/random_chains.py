@@ -189,13 +189,15 @@ def draw_shape(rng):
 
 def draw_chain(rng, shape):
     *rows, width = shape
-    # Groups that don't nest cost the square of the width.
-    groups = [n for n in (1, 2, 3, 4, 16, 32, 40, 128, width) if width % n == 0 and (n, width) != (3, WIDE[-1])]
+    # Groups that cuts or other groups cross cost the square of the width, which the interpreter can't afford there.
+    sizes, cut_unit = ((32, 128), 128) if width == WIDE[-1] else ((1, 2, 3, 4, 16, 32, 40, 128), 1)
+    groups = [n for n in (*sizes, width) if width % n == 0]
 
     def draw_step(name, count):
         first = count - 1 if rng.random() < 0.7 else rng.randrange(count)
         group = rng.choice([n for n in groups if n % 2 == 0 or name not in ROPES])
-        return Step(name, (first, rng.randrange(count)), rng.randrange(width + 1), group, rng.choice(FLOATS))
+        second, cut = rng.randrange(count), rng.randrange(width + 1) // cut_unit * cut_unit
+        return Step(name, (first, second), cut, group, rng.choice(FLOATS))
 
     def gain_of(step):
         spreads = [(OVER_THE_ROW, width), (OVER_A_GROUP, step.group), (OVER_THE_GROUPS, width // step.group)]
