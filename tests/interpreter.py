@@ -70,10 +70,18 @@ def _assembly(text, constraints, operands, dtype, *unused):
         "e5m2x2": lambda x: x.to(tl.float8e5).to(dtype, bitcast=True),
         "f16x2": lambda x: x.to(dtype),
         "trap": lambda: None,
+        "prefetch": _prefetch,
         "ex2": tl.exp2,
+        "rsqrt": tl.rsqrt,
         "rcp": lambda x: 1 / x,
     }
     return next(meaning for word, meaning in meanings.items() if word in getattr(text, "value", text))(*operands)
+
+
+def _prefetch(start, length, is_there):
+    """Load the first and the last whole 16 bytes, so that the bounds are checked."""
+    for offset in (15, length - 1):
+        tl.load((start + offset).to(tl.pointer_type(tl.int8)), mask=is_there != 0)
 
 
 def _fma(self, a, b, c):
@@ -117,7 +125,8 @@ class Interpreter:
         functions = torch_internals.Device(allocate, lambda index: 0, None)
         patch.setattr(driver, "target_of", lambda device: TARGET if device.type == "cpu" else None)
         patch.setattr(driver, "load", self.load)
-        patch.setattr(driver, "start", lambda kernel, target, device: None)
+        for name in ("start", "wake"):
+            patch.setattr(driver, name, lambda *args: None)
         patch.setattr(torch_internals, "device_functions", lambda device: functions)
         patch.setattr(InterpreterBuilder, "create_fp_to_fp", _cast(InterpreterBuilder.cast_impl))
         patch.setattr(InterpreterBuilder, "cast_impl", _cast(InterpreterBuilder.cast_impl))
@@ -130,7 +139,7 @@ class Interpreter:
         key = kernel.key
         if key not in self.loaded:
             self.loaded[key] = driver.Loaded(
-                functools.partial(self._run, kernel, driver.jitted(kernel)), (None,), RESIDENT, None
+                functools.partial(self._run, kernel, driver.job(kernel, target).function()), (None,), RESIDENT, None
             )
         return self.loaded[key]
 

@@ -74,7 +74,7 @@ def assert_accurate(ours, pytorch, exact):
     for a, b, c in zip(tensors(ours), tensors(pytorch), tensors(exact), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         ours_off, theirs_off = ((x.double() - c).norm() for x in (a, b))
-        assert ours_off <= max(2 * theirs_off, 2 * torch.finfo(FP32).eps * c.norm())
+        assert ours_off <= max(2 * theirs_off, 2 * torch.finfo(FP32).eps * c.norm()), (ours_off, theirs_off)
 
 
 def check_formula(function, formula, *args, **kwargs):

@@ -62,6 +62,12 @@ def test_tritons_launch_call_is_still_the_same():
     launch = " ".join(inspect.getsource(compiler.CompiledKernel.__getitem__).split())
     assert "self.run(grid[0], grid[1], grid[2], stream, self.function, self.packed_metadata, launch_metadata," in launch
     assert "launch_enter_hook, knobs.runtime.launch_exit_hook, *args)" in launch
+    if pytest.importorskip("triton").__version__.startswith("3.6."):
+        launcher = pytest.importorskip("triton.backends.nvidia.driver").CudaLauncher
+        inner = (
+            "stream, function, self.launch_cooperative_grid, self.launch_pdl, global_scratch, profile_scratch, *args)"
+        )
+        assert inner in " ".join(inspect.getsource(launcher.__call__).split())
 
 
 def test_operations_show_their_signatures():

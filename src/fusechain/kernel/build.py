@@ -16,6 +16,7 @@ from ..graph.expr import Expr, Size
 from ..steps import STEPS
 from . import hazards, layout, row_sums
 from .dispatch import dispatch
+from .loading import place_loads
 from .lowering import lower
 from .parameters import Parameters
 from .program import NARROW_COUNT, Kernel, Program
@@ -25,7 +26,7 @@ from .tiling import Tiling, tile
 
 # The functions in `steps.device` that a kernel may call.
 _CALLED = {name for step in STEPS.values() for name in re.findall(r"(?<![.\w])[a-z]\w+(?=[()])", step.triton or "")}
-_HELPERS = sorted(_CALLED - {"float"} | {"issue_loads", "reduce_tile"})
+_HELPERS = sorted(_CALLED - {"float"} | {"issue_loads", "prefetch", "reduce_tile"})
 
 
 def build(
@@ -46,9 +47,11 @@ def build(
     for name, parts in zip([chain.name, f"{chain.name}_sums"], lowered):
         code = Code(["tl", "triton", "libdevice", "float", *_HELPERS])
         parameters = Parameters(code, layouts, names, torch.int32 if is_narrow else torch.int64)
-        kernels.append(
-            _kernel(code.name(f"{name}_kernel"), tile(parts, layouts, target), code, parameters, target, chunks)
-        )
+        tilings = {}
+        for tiler in tile(parts, layouts, target):
+            place_loads(tiler, target, is_alone=len(parts) == 1)
+            tilings[tiler.section] = tiler.tiling
+        kernels.append(_kernel(code.name(f"{name}_kernel"), tilings, code, parameters, target, chunks))
     narrow = tuple(count for count in counts if is_narrow and isinstance(count, Expr))
     traffic = expr.total(*map(_traffic, lowered))
     return Program(tuple(kernels), layouts, tuple(scratch), chunks, narrow, traffic)

@@ -1,4 +1,4 @@
-"""Compiling and launching. Every use of Triton's inner interfaces is here, and Triton is imported only on use."""
+"""Building and loading kernels. Triton's inner interfaces are used only here and in `compiler`, and only on demand."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from ..graph.code import execute
-from . import cache
+from . import cache, workers
+from .compiler import Job
 from .program import Kernel
 from .target import Target
 
@@ -46,47 +46,36 @@ def target_of(device: torch.device) -> Target | None:
     return Target.named(f"sm_{properties.major}{properties.minor}") if properties.major >= 8 else None
 
 
-def jitted(kernel: Kernel) -> Any:
-    return execute(kernel.source, {}, keep_source=True)[kernel.name]
-
-
-def _source(kernel: Kernel) -> Any:
-    from triton.compiler import ASTSource
-
-    # An explicit signature keeps Triton from specialising on the first call's sizes.
-    signature = {parameter.name: parameter.type for parameter in kernel.parameters}
-    divisors = {(n,): [["tt.divisibility", p.divisor]] for n, p in enumerate(kernel.parameters) if p.divisor > 1}
-    return ASTSource(jitted(kernel), signature, {}, divisors)
+def job(kernel: Kernel, target: Target) -> Job:
+    # Fusing a product into a sum, or flushing subnormals, would change eager PyTorch's numbers.
+    options: dict[str, Any] = {"num_warps": kernel.threads // target.warp_size, "enable_fp_fusion": False}
+    if target.backend == "cuda":
+        options |= {"enable_reflect_ftz": False, "launch_pdl": target.is_hopper_or_later, "maxnreg": kernel.registers}
+    parameters = [(parameter.name, parameter.type, parameter.divisor) for parameter in kernel.parameters]
+    return Job(kernel.name, kernel.source, parameters, (target.backend, target.arch, target.warp_size), options)
 
 
 def compile(kernel: Kernel, target: Target) -> Any:
     """Needs no GPU."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    # Fusing a product into a sum, or flushing subnormals, would change eager PyTorch's numbers.
-    options: dict[str, Any] = {"num_warps": kernel.threads // target.warp_size, "enable_fp_fusion": False}
-    if target.backend == "cuda":
-        options |= {"enable_reflect_ftz": False, "launch_pdl": target.is_hopper_or_later}
-        options["maxnreg"] = kernel.registers
-    with cache.guarded():
-        compiled = triton.compile(_source(kernel), GPUTarget(target.backend, target.arch, target.warp_size), options)
-        cache.require_whole(compiled.kernel)
-    return compiled
+    return job(kernel, target).compile()
 
 
 def start(kernel: Kernel, target: Target, device: torch.device) -> tuple[Future[Any], Future[Any]]:
-    """Begin to build a kernel and its launcher. Triton's compiler leaves the GIL, so kernels build side by side."""
+    """Begin to build a kernel and its launcher."""
     import triton
+
+    def build() -> Any:
+        workers.precompile(job(kernel, target))
+        return compile(kernel, target)
 
     key = (kernel.key, device)
     with _lock, cache.guarded():
         if key not in _started:
             # Triton 3.6 builds a launcher for each signature with a C compiler. Started here, it reaches the disk
             # cache while the kernel compiles. The call then fails for want of the kernel's metadata.
-            source = _source(kernel)
-            launcher = _in_background(lambda: triton.runtime.driver.active.launcher_cls(source, None))
-            _started[key] = _in_background(lambda: compile(kernel, target)), launcher
+            syntax = job(kernel, target).syntax()
+            launcher = _in_background(lambda: triton.runtime.driver.active.launcher_cls(syntax, None))
+            _started[key] = _in_background(build), launcher
         return _started[key]
 
 
@@ -105,9 +94,11 @@ def _in_background(work: Callable[[], Any]) -> Future[Any]:
 
 
 def wake(device: torch.device) -> None:
-    """Have Triton pay its start-up costs in the background."""
+    """Get ready to compile many kernels: pay Triton's start-up costs in the background, here and in workers."""
     if target := target_of(device):
-        start(Kernel("nothing", _NOTHING, (), target.warp_size, None, 1), target, device)
+        nothing = Kernel("nothing", _NOTHING, (), target.warp_size, None, 1)
+        start(nothing, target, device)
+        _in_background(lambda: workers.hire(job(nothing, target)))
 
 
 def load(kernel: Kernel, target: Target, device: torch.device) -> Loaded:
@@ -119,10 +110,22 @@ def load(kernel: Kernel, target: Target, device: torch.device) -> Loaded:
                 _started.pop(key, None)
             if key not in _loaded:
                 compiled = futures[0].result()
-                run = compiled.run  # This loads the kernel, so it comes before `function`.
-                leading = (compiled.function, compiled.packed_metadata, None, None, None)
-                _loaded[key] = Loaded(run, leading, _resident(compiled, kernel.threads, device), compiled)
+                _loaded[key] = Loaded(
+                    *_launcher(compiled, target), _resident(compiled, kernel.threads, device), compiled
+                )
     return _loaded[key]
+
+
+def _launcher(compiled: Any, target: Target) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    import triton
+
+    run = compiled.run  # This loads the kernel, so it comes before `function`.
+    unhooked = (compiled.packed_metadata, None, None, None)
+    # The Python around the C function costs 1.5 µs, to allocate scratch memory that these kernels don't have.
+    is_known = triton.__version__.startswith("3.6.") and target.backend == "cuda"
+    if is_known and not (run.global_scratch_size or run.profile_scratch_size):
+        return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *unhooked)
+    return run, (compiled.function, *unhooked)
 
 
 def _resident(compiled: Any, threads: int, device: torch.device) -> int:

@@ -58,17 +58,32 @@ class Emitter(Statements):
             chunk = code.assign("chunk", f"{program} % {chunks}") if section.groups else program
             self.names |= {value: chunk for value in section.values if value.op == "chunk"}
             self.bind_outer(section.groups, f"({program} // {chunks})", "sample")
-            self._row_range = f"{_times(chunk, tiling.rows)}, {self.row_count}, {_times(chunks, tiling.rows)}"
+            self._stride = _times(chunks, tiling.rows)
+            self._row_range = f"{_times(chunk, tiling.rows)}, {self.row_count}, {self._stride}"
         elif section.rows:
             self.bind_rows(_times(program, tiling.rows))
         for axis in outermost_first(set(tiling.blocks) - self._loops):
             self.bind(axis, starts.get(axis))
         if self.target.is_hopper_or_later:
             code.add("tl.extra.cuda.gdc_wait()  # The kernel before this one may still be running.")
+        if tiling.ahead and not section.sums_rows:
+            self._prefetch(f"{_times(program, tiling.rows)} + {tiling.ahead * tiling.rows}")
         code.add("")
         self._sum_rows() if section.sums_rows else self._block(section.writes, set())
         if self.target.is_hopper_or_later:
             code.add("tl.extra.cuda.gdc_launch_dependents()")
+
+    def _prefetch(self, first: str) -> None:
+        """Bring the tile from the row `first` on into the L2 cache."""
+        outside = self.names, self.counters
+        for place in range(self.tiling.rows):
+            self.names, self.counters = dict(outside[0]), dict(outside[1])
+            row = self.code.assign("later", f"{first} + {place}" if place else first)
+            self.bind_outer(self.section.rows, row, "later_row")
+            for buffer, (start, length) in self.section.streamed_spans.items():
+                pointer = " + ".join([self.parameters.pointer(buffer), *self.terms(start, (ROWS,))])
+                self.code.add(f"prefetch({pointer}, {length * buffer.dtype.itemsize}, {row} < {self.row_count})")
+        self.names, self.counters = outside
 
     def _sum_rows(self) -> None:
         totals = [write for write in self.section.writes if write.summed]
@@ -146,6 +161,8 @@ class Emitter(Statements):
         start = self.code.name("first_row" if axis is ROWS else "start")
         if axis is ROWS:
             with self.code.block(f"for {start} in tl.range({self._row_range}, num_stages={self.tiling.stages})"):
+                if self.tiling.ahead:
+                    self._prefetch(f"{start} + {_times(self._stride, self.tiling.ahead)}")
                 self.bind_rows(start)
                 yield
         else:

@@ -47,6 +47,25 @@ class Section:
         per_row = [load for load in self.loads if {*self.groups, *self.rows} <= load.axes]
         return [load for load in per_row if not any(load.axes < other.axes for other in per_row)]
 
+    @functools.cached_property
+    def streamed_spans(self) -> dict[Node, tuple[Index, int]]:
+        """For each tensor of which a row reads one run of memory, where that starts and how many elements it has."""
+        parts: dict[Node, list[tuple[Index, Index]]] = {}
+        for address, *conditions in (load.operands for load in self.streamed_loads):
+            if isinstance(address, Address) and not conditions:
+                inner = tuple(term for term in address.offset.terms if isinstance(term[0], Axis) and term[0].is_inner)
+                outer = tuple(term for term in address.offset.terms if term not in inner)
+                parts.setdefault(address.buffer, []).append((Index(outer), Index(inner, address.offset.offset)))
+        spans = {}
+        for buffer, found in parts.items():
+            outers, inners = zip(*found)
+            first, last = min(inner.offset for inner in inners), max(inner.span()[1] for inner in inners)
+            read = sum(math.prod(axis.extent for axis in inner.values) for inner in inners)
+            is_plain = len(set(outers)) == 1 and {*self.groups, *self.rows}.issuperset(outers[0].values)
+            if is_plain and last - first < read:
+                spans[buffer] = outers[0] + first, last - first + 1
+        return spans
+
     def merged(self, axes: Sequence[Axis]) -> list[Axis]:
         return [axis for axis in axes if axis in self.extents]
 
@@ -74,7 +93,10 @@ def _belong_together(a: Write, b: Write) -> bool:
     if outer_a != outer_b:
         return False
     pairs = itertools.product(a.addresses, b.addresses)
-    return a.axes == b.axes or any(p.may_meet(q) and (_is_main(p, a) or _is_main(q, b)) for p, q in pairs)
+    # Sums of different shares would only wait for each other.
+    shares_a, shares_b = ({x for address in w.addresses for x in address.axes if not x.is_inner} for w in (a, b))
+    is_alike = a.axes == b.axes and shares_a - outer_a == shares_b - outer_b
+    return is_alike or any(p.may_meet(q) and (_is_main(p, a) or _is_main(q, b)) for p, q in pairs)
 
 
 def _is_main(address: Address, write: Write) -> bool:

@@ -69,7 +69,9 @@ class Tile:
             terms = [f"{start} * 2" if doubled else start] if start else []
             text = " + ".join([*terms, *([f"tl.arange(0, {block * factor})"] if block > 1 else [])])
             if self._needs_cap(axis, factor):
-                text = f"tl.max_contiguous({text}, {self.tiling.vectors[axis] * factor})"
+                count = self.tiling.vectors[axis] * factor
+                # With no contiguity at all, Triton would lay the threads along the rows.
+                text = f"tl.max_contiguous({text}, {count})" if count > 1 else f"tl.multiple_of({text}, 1)"
             name = self.coordinates[axis, doubled] = self.code.assign("paired_col" if doubled else wanted, text)
             if not isinstance(axis.extent, int) or axis.extent % block:
                 limit = int(extent) * 2 if doubled else extent

@@ -36,6 +36,7 @@ class Tiling:
     threads: int = THREADS
     registers: int | None = None  # For each thread, if not the compiler's choice.
     stages: int = 1  # How many steps of a loop over rows are in flight.
+    ahead: int = 0  # The tile that is this many programs, or steps of that loop, further on is prefetched.
     late_tables: bool = False  # Weights are loaded only when needed.
     fence: bool = False  # All loads are issued before anything waits for one.
     bypass_l1: bool = False  # Rows leave the L1 cache to the weights.
@@ -61,16 +62,13 @@ def outermost_first(axes: Iterable[Axis]) -> list[Axis]:
     return sorted(axes, key=lambda axis: (-axis.rank, axis.serial))
 
 
-def tile(sections: Sequence[Section], layouts: Mapping[Node, Layout], target: Target) -> dict[Section, Tiling]:
-    """The tilings for one launch, whose sections all get the most threads that any wants."""
-    threads = max(target.warp_size, *(_Tiler(section, layouts, THREADS).wanted_threads() for section in sections))
-    tilers = [_Tiler(section, layouts, threads) for section in sections]
-    for tiler in tilers:
-        tiler.place_loads(target, is_alone=len(sections) == 1)
-    return {tiler.section: tiler.tiling for tiler in tilers}
+def tile(sections: Sequence[Section], layouts: Mapping[Node, Layout], target: Target) -> list[Tiler]:
+    """For one launch, whose sections all get the most threads that any wants."""
+    threads = max(target.warp_size, *(Tiler(section, layouts, THREADS).wanted_threads() for section in sections))
+    return [Tiler(section, layouts, threads) for section in sections]
 
 
-class _Tiler:
+class Tiler:
     def __init__(self, section: Section, layouts: Mapping[Node, Layout], threads: int) -> None:
         self.section, outer = section, {*section.groups, *section.rows}
         self.reductions = [value for value in section.values if value.reduced]
@@ -90,7 +88,9 @@ class _Tiler:
             self.budget = self.budget * 2 if section.loads else self.budget // WIDEST_ACCESS
         if shares := [axis for axis in self.axes if not axis.is_inner]:
             # This adds up the programs' shares of a sum across rows. A sum for each sample has only a few.
-            self.tiling.looped, blocks[shares[0]], self.budget = shares, 16 if outer else 256, 2 * self.budget
+            self.tiling.looped, self.budget = shares, 2 * self.budget
+            for shape in self.shapes:
+                blocks |= dict.fromkeys([axis for axis in shares if axis in shape][:1], 16 if outer else 256)
         self.spread()
         self.loop()
         self.group_rows()
@@ -117,12 +117,18 @@ class _Tiler:
             is_free = all(axis in v.axes for v in self.reductions) and all(axis in w.axes - w.summed for w in writes)
             whole = tiling.blocks[axis]
             # 28 heads in one program reach 99%, as 16 and 12, 96%, and in place with their columns halved, 68%.
-            if whole != axis.extent and axis.rank > 0 and self.moved(self.streams) <= 2 * self.budget:
+            if whole != axis.extent and whole <= 64 and axis.rank > 0 and self.moved(self.streams) <= 2 * self.budget:
                 return
             if is_free and hazards.is_safe(self.section, [*tiling.spread, axis]):
                 while tiling.blocks[axis] > 1 and self.moved(self.streams) > self.budget and self.largest > self.least:
                     tiling.blocks[axis] //= 2
+                # Padding costs instructions: NVFP4 at width 8768 reaches 47% in two blocks, and 79% in nine.
+                while whole > 64 and self.vector >= 4 and self.largest > THREADS and self.is_padded(axis):
+                    tiling.blocks[axis] //= 2
                 tiling.spread += [axis] * (tiling.blocks[axis] < whole)
+
+    def is_padded(self, axis: Axis) -> bool:
+        return isinstance(axis.extent, int) and self.tiling.steps(axis) * self.tiling.blocks[axis] > 1.125 * axis.extent
 
     def loop(self) -> None:
         """A row too wide for registers is looped over. A sum across rows needs registers for its totals too."""
@@ -132,7 +138,7 @@ class _Tiler:
         two_rows = RESIDENT // 2 if self.section.sums_rows else RESIDENT * 7 // 8
         limit = RESIDENT if streams == 1 else two_rows if streams == 2 else RESIDENT // (2 if streams <= 8 else 4)
         quantises = any(write.address.dtype.itemsize == 1 for write in self.section.writes)
-        step = RESIDENT // (8 if self.section.sums_rows else min(streams * (2 if quantises else 1), 8))
+        step = RESIDENT // (4 if self.section.sums_rows else min(streams * (2 if quantises else 1), 8))
 
         def widest(axis: Axis) -> int:
             return max(tiling.filled(shape) for shape in self.shapes if axis in shape)
@@ -150,12 +156,13 @@ class _Tiler:
     @property
     def is_wide_sum(self) -> bool:
         """Its totals leave room for only a program or two on each processor."""
-        return self.section.sums_rows and self.width >= 1024
+        return self.section.sums_rows and bool(self.reductions) and self.width >= 1024
 
     def group_rows(self) -> None:
         """Narrow rows share a program. So do those of a wide sum, to hide its waits: 93% against 87% for LayerNorm."""
         if self.section.rows and not self.tiling.looped:
-            fitting = (48 * 1024 if self.is_wide_sum else self.budget) // self.moved(self.streams)
+            # A tile may be far larger than what it loads, as where a row's one gradient is spread over its columns.
+            fitting = (48 * 1024 if self.is_wide_sum else self.budget) // max(self.moved(self.streams), self.largest)
             self.tiling.rows = max(_power_of_two(fitting + 1) // 2, self.least // self.largest, 1)
 
     def wanted_threads(self) -> int:
@@ -164,28 +171,18 @@ class _Tiler:
         waits_more = len(self.reductions) > len(section.streamed_loads) == len(section.writes) == 1 and width <= 4096
         wanted = _power_of_two(width // (36 if self.vector <= 2 or waits_more else 32) + 1)
         if self.is_wide_sum:
-            return min(max(wanted, 256), 512)
+            return 1024 if self.tiling.looped else min(max(wanted, 256), 512)
+        if section.sums_rows:  # 83% against 74% at width 384.
+            is_halved = bool(self.reductions) and width <= 512 and self.vector >= 8
+        else:
+            is_halved = (bool(self.reductions) and width > 512) or self.is_sparse
         # A looped program fills its processor, so that few enough rows are in flight to stay in the L2 cache.
-        least = THREADS // 2 if self.reductions and width > 512 else THREADS
-        return min(max(wanted, least), 1024 if self.tiling.looped else 512)
+        return min(max(wanted, THREADS // 2 if is_halved else THREADS), 1024 if self.tiling.looped else 512)
 
-    def place_loads(self, target: Target, *, is_alone: bool) -> None:
-        tiling, loads, streamed = self.tiling, self.section.loads, self.section.streamed_loads
-        # Past the limit, a processor could hold only one program.
-        registers = sum(tiling.filled(load.axes) * self.load_bytes(load) // 4 for load in loads)
-        tiling.late_tables = registers > 24000
-        if tiling.looped:
-            return
-        if self.section.sums_rows:
-            fitting = target.shared_bytes * 3 // 4 // (self.moved(streamed) * tiling.rows) + 1
-            step = sum(tiling.filled(v.axes) * v.dtype.itemsize for v in streamed if not v.operands[1:]) * tiling.rows
-            tiling.stages = min(fitting, 4 if step <= 24 * 1024 else 3)
-        elif self.reductions and is_alone and target.is_hopper_or_later and len(loads) > 1:
-            # The fence saves a small batch 0.2 µs, but with more registers than this it costs a large one 3%.
-            tiling.fence, tiling.bypass_l1 = registers <= 11000, self.vector >= 8
-            if tiling.late_tables and self.vector <= 2:  # Told how many it has, ptxas overlaps the weights' loads.
-                held = sum(tiling.filled(load.axes) for load in streamed) // tiling.threads
-                tiling.registers = min((held + 47) // 8 * 8, 65536 // tiling.threads, 255)
+    @property
+    def is_sparse(self) -> bool:
+        """Whether a third of the tile is padding. Half as many threads then reach 97% against 88%."""
+        return max(map(self.tiling.filled, self.shapes)) <= 0.7 * self.largest and self.vector >= 4
 
 
 def _power_of_two(count: int) -> int:
@@ -206,7 +203,8 @@ def _vector(axis: Axis, addresses: list[Address], layouts: Mapping[Node, Layout]
             continue
         step = expr.factors(address.offset.coefficient(axis))[0]
         terms = [term for term in address.offset.terms if term[0] is not axis]
-        others = [expr.factors(c)[0] for value, c in terms if isinstance(value, Axis) and value.is_inner]
+        # A run-time stride counts in the layout's alignment.
+        others = [c for value, c in terms if isinstance(value, Axis) and value.is_inner and isinstance(c, int)]
         aligned = layouts[address.buffer].alignment // address.dtype.itemsize
         start = address.offset.offset // step * step
         counts.append(max(math.gcd(aligned, start, expr.factors(axis.extent)[0] * step, *others) // step, 1))

@@ -28,15 +28,24 @@ class Backend:
         self.report = report
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        record = Record()
-        forward = _Rewriter(module, record).rewritten().forward
+        record, watcher = Record(), WATCHER.get
+        rewritten = _Rewriter(module, record).rewritten()
+        forward = rewritten.forward
         self.report.records.append(record)
 
         def run(*args: Any) -> Any:
             record.runs += 1
-            return forward(*args)
+            return _Watched(rewritten).run(*args) if watcher() else forward(*args)
 
         return run
+
+
+class _Watched(fx.Interpreter):
+    def run_node(self, node: fx.Node) -> Any:
+        self.extra_traceback = False
+        if (watch := WATCHER.get()) and "chain" in node.meta:
+            watch(node.meta["chain"], node.target, self.fetch_args_kwargs_from_env(node)[0])  # type: ignore[arg-type]
+        return super().run_node(node)
 
 
 def compile_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -121,7 +130,8 @@ class _Rewriter:
                 return values[node]
             if group := owners.get(node):
                 source, piece = self.fused[group]
-                call = graph.call_function(_watched(piece, _start(group)[-1]), tuple(source.arguments(emit)))
+                call = graph.call_function(piece.call, tuple(source.arguments(emit)))
+                call.meta["chain"] = f"{piece.label} ({_start(group)[-1]})"
                 values.update(dict.fromkeys(group.rows))
                 for place, output in enumerate(group.outputs):
                     values[output] = graph.call_function(operator.getitem, (call, place))
@@ -142,9 +152,10 @@ class _Rewriter:
         # This is a note to Inductor. Run as it is, it would save everything, or draw other random numbers again.
         inner: Any = self.module.get_submodule(name_of(node.all_input_nodes[0]))
         options = {"context_fn": inner.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in inner.meta else {}
-        forward = _Rewriter(inner, self.record).rewritten().forward
+        rewritten = _Rewriter(inner, self.record).rewritten()
 
         def checkpointed(*args: Any) -> Any:
+            forward = _Watched(rewritten).run if WATCHER.get() else rewritten.forward
             return checkpoint(forward, *args, use_reentrant=False, **options)
 
         return graph.call_function(checkpointed, fx.node.map_arg(node.args[1:], emit))
@@ -159,17 +170,6 @@ class _Rewriter:
         self.record.entries += [entry([node], found.reason) for node, found in self.operations.items() if found.reason]
         devices = {x.device for group in self.fused for x in tensors_in(value_of(group.outputs[0]))}
         self.record.is_on_gpu |= any(map(driver.target_of, devices))
-
-
-def _watched(piece: Piece, where: str) -> Callable[..., Any]:
-    call, watcher = piece.call, WATCHER.get
-
-    def chain(*args: Any) -> Any:
-        if watch := watcher():
-            watch(f"{piece.label} ({where})", call, args)
-        return call(*args)
-
-    return chain
 
 
 def _start(group: Group) -> tuple[str, ...]:

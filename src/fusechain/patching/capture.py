@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import numbers
+import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -33,6 +35,8 @@ _SETTINGS = {
     "specialize_float": True,
     "skip_nnmodule_hook_guards": False,
     "optimize_ddp": False,
+    "record_runtime_overhead": False,
+    "use_lamba_guard_for_object_aliasing": False,
     "suppress_errors": False,
     "recompile_limit": 2**30,
     "accumulated_recompile_limit": 2**30,
@@ -103,6 +107,7 @@ class Capture:
                 torch.compiler.config.patch(dynamic_sources=counters),  # type: ignore[attr-defined]
                 mock.patch.object(pgo, "_CODE_STATE", self._sizes),
                 _hidden(opaque),
+                _hurried(),
             ):
                 result = self._torchdynamo_orig_backend(frame, *cache)
         except Exception as error:  # If the call is at fault, PyTorch will raise the error that the user knows.
@@ -192,3 +197,17 @@ def _hidden(functions: Iterable[Any]) -> Iterator[None]:
     finally:
         for function in marked:
             del function._torchdynamo_disable
+
+
+@contextlib.contextmanager
+def _hurried() -> Iterator[None]:
+    """Collecting garbage would take a fifth of a capture. Triton starts meanwhile, and needs the GIL often."""
+    collects, interval = gc.isenabled(), sys.getswitchinterval()
+    gc.disable()
+    sys.setswitchinterval(min(interval, 1e-4))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+        if collects:
+            gc.enable()

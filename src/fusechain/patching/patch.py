@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import weakref
 from collections import Counter
@@ -63,7 +64,8 @@ class Patch:
         from .capture import Capture
 
         self.root, self.report = weakref.ref(model), Report(type(model).__name__)
-        self.waiting: set[_Call] = set()  # Captured modules that haven't run yet.
+        self.waiting: set[_Call] = set()  # Modules to capture that haven't run yet.
+        self.has_run_block = False
         modules = functools.partial(_modules, self.root)
         backend = Backend(self.report)
         for device in {parameter.device for parameter in model.parameters()}:
@@ -72,7 +74,8 @@ class Patch:
         self.captures = [Capture(functools.partial(backend), self.report, modules) for _ in ("plain", "hooked")]
 
     def install(self, model: nn.Module) -> None:
-        units = set(self._units(model, is_block=False))
+        units = dict(self._units(model, is_block=False))
+        in_blocks = sum(_parameters(module) for module, is_block in units.items() if is_block)
         for module in model.modules():
             current = module._compiled_call_impl
             if isinstance(current, _Call) and current.owner is not self:
@@ -81,15 +84,18 @@ class Patch:
                 if not isinstance(current, _Call):
                     self.report.uncaptured[type(module).__name__] = "torch.compile has it"
                 continue
-            if module in units or module is model:
-                module._compiled_call_impl = _Call(self, module, is_captured=module in units)
+            if module in units:
+                is_minor = not units[module] and _parameters(module) < in_blocks
+                module._compiled_call_impl = _Call(self, module, Part.MINOR if is_minor else Part.MAIN)
+            elif module is model:
+                module._compiled_call_impl = _Call(self, module, Part.PLAIN)
 
     def forget(self) -> None:
         for capture in self.captures:
             capture.forget()
 
-    def _units(self, module: nn.Module, *, is_block: bool) -> Iterator[nn.Module]:
-        """The modules to capture whole. One capture serves all blocks of a kind, so a loop over them isn't captured."""
+    def _units(self, module: nn.Module, *, is_block: bool) -> Iterator[tuple[nn.Module, bool]]:
+        """The modules to capture whole, and whether each is a block. One capture serves all blocks of a kind."""
         if isinstance(module, nn.ModuleList | nn.ModuleDict) or _is_stack(module):
             for child in module.children():
                 yield from self._units(child, is_block=True)
@@ -100,41 +106,57 @@ class Patch:
             for child in module.children():
                 yield from self._units(child, is_block=False)
         elif is_users(type(module)) or _has_children(module):  # One of PyTorch's own layers is one kernel already.
-            yield module
+            yield module, is_block
+
+
+class Part(enum.Enum):
+    MAIN = "a block, or a module larger than all blocks"
+    MINOR = "captured only if it follows the blocks, as the last norm does"
+    PLAIN = "not captured"
 
 
 class _Call:
     """Stands in `Module.compile`'s place, which a copy or a pickle of the module leaves empty."""
 
-    def __init__(self, owner: Patch, module: nn.Module, *, is_captured: bool) -> None:
+    def __init__(self, owner: Patch, module: nn.Module, part: Part) -> None:
         from .capture import hook_tables, inlined
 
-        self.owner, self._module, self._is_captured = owner, weakref.ref(module), is_captured
+        self.owner, self._module, self._part = owner, weakref.ref(module), part
         self._hooks = [table for inner in module.modules() if inner is not module for table in hook_tables(inner)]
         self._inlined = None if is_users(type(module).forward) else inlined
         self._has_run = False
-        if is_captured:
+        if part is not Part.PLAIN:
             owner.waiting.add(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
         if torch.compiler.is_dynamo_compiling() or UNFUSED.get() or torch_internals.is_traced():
             return module._call_impl(*args, **kwargs)
-        capture = self.owner.captures[any(self._hooks)]
-        if not self._is_captured:
-            result = module._call_impl(*args, **kwargs)
-        elif self._inlined:
-            result = capture.run(self._inlined, (module, *args), kwargs)
-        else:
-            result = capture.run(module._call_impl, args, kwargs)
         if not self._has_run:
-            self._has_run = True
-            self.owner.waiting.discard(self)
-            # A wrapper such as PEFT's may go round the model's own call.
-            is_last = module is self.owner.root() or (self._is_captured and not self.owner.waiting)
-            if is_last and not self.owner.report.fused:
-                self.owner.report.warn()
+            return self._first_call(module, args, kwargs)
+        if self._part is Part.PLAIN:
+            return module._call_impl(*args, **kwargs)
+        capture = self.owner.captures[any(self._hooks)]
+        if self._inlined:
+            return capture.run(self._inlined, (module, *args), kwargs)
+        return capture.run(module._call_impl, args, kwargs)
+
+    def _first_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        owner, was_waiting, self._has_run = self.owner, self in self.owner.waiting, True
+        owner.has_run_block |= self._part is Part.MAIN
+        if self._part is Part.MINOR and not owner.has_run_block:
+            reason = "it prepares the blocks' inputs, which would gain too little for the time to compile"
+            self._part, owner.report.uncaptured[f"{type(module).__name__}.forward"] = Part.PLAIN, reason
+        result = self(*args, **kwargs)
+        owner.waiting.discard(self)
+        # A wrapper such as PEFT's may go round the model's own call.
+        if (module is owner.root() or (was_waiting and not owner.waiting)) and not owner.report.fused:
+            owner.report.warn()
         return result
+
+
+def _parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def _modules(root: weakref.ref[nn.Module]) -> list[nn.Module]:

@@ -16,7 +16,7 @@ from ..runtime import tools
 from ..runtime.verify import Difference, Verification
 from ..runtime.verify import verify as verify_function
 from ..tracing.captured import plain_function
-from ..tracing.trace import map_leaves
+from ..tracing.trace import map_leaves, tensors_in
 from .patch import patch, patch_of, unpatch
 
 Watcher = Callable[[str, Callable[..., Any], Sequence[Any]], None]
@@ -63,14 +63,18 @@ def prewarm(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     owner: Any = patch_of(model)
     for capture in owner.captures:
         capture.opens_sizes = True
-    _run(model, args, kwargs, lambda name, function, operands: tools.prewarm(function, *operands))
+    results = [result for result in tensors_in(_run(model, args, kwargs, None)) if result.requires_grad]
+    if results and (parameters := [parameter for parameter in model.parameters() if parameter.requires_grad]):
+        # Only a real backward shows how its gradients lie in memory. A reentrant checkpoint allows none like this.
+        with contextlib.suppress(RuntimeError):
+            torch.autograd.grad(results, parameters, list(map(torch.ones_like, results)), allow_unused=True)
 
 
 def _badness(difference: Difference) -> tuple[float, float]:
     return difference.error / difference.limit, -difference.equal
 
 
-def _run(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], watcher: Watcher) -> None:
+def _run(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], watcher: Watcher | None) -> Any:
     """Call the model, and keep it from changing its arguments, its buffers and the random state."""
 
     def spare(leaf: Any) -> Any:
@@ -83,8 +87,8 @@ def _run(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], watcher:
     token = WATCHER.set(watcher)
     try:
         with torch.random.fork_rng({p.device for p in model.parameters() if p.is_cuda}):
-            model(*args, **kwargs)
+            return model(*args, **kwargs)
     finally:
         WATCHER.reset(token)
         for buffer, before in buffers:
-            buffer.detach().copy_(before)
+            buffer.data.copy_(before)

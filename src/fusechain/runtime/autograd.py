@@ -94,9 +94,11 @@ def _backward(ctx: Any, gradients: Sequence[Any]) -> tuple[Tensor | None, ...]:
     if given := [place for place in given if place not in doubtful]:
         backward, saved = chain.backward(tuple(given)), ctx.saved_tensors
         tensors = [*(_in_memory(gradients[place]) for place in given), *(saved[place] for place in backward.reads)]
-        outputs = (backward.run if is_plain else _dispatched(backward.chain))(tensors, ctx.values)
-        for place, output in backward.reaches.items():
-            results[place] = outputs[output]
+        found = tensors[: len(given)]
+        if backward.chain.outputs:
+            found += (backward.run if is_plain else _dispatched(backward.chain))(tensors, ctx.values)
+        for place, own in backward.reaches.items():
+            results[place] = found[own]
     for place in doubtful:
         zero = zero_or_refuse(gradients[place], chain.refusals[place])
         for own, (shape, dtype) in enumerate(ctx.kinds):

@@ -39,7 +39,7 @@ div: Step = Step("div", "divide({0}, {1})", lambda g, y, a, b: (div(g, b), neg(m
 neg: Step = Step("neg", "{0} * -1", lambda g, y, x: (neg(g),))
 absolute: Step = Step("abs", "tl.abs({0})", lambda g, y, x: (mul(g, sign(x)),))
 sqrt: Step = Step("sqrt", "square_root({0})", lambda g, y, x: (div(g, mul(y, 2)),))
-rsqrt: Step = Step("rsqrt", "tl.rsqrt({0})", lambda g, y, x: (mul(mul(mul(mul(g, y), y), y), -0.5),))
+rsqrt: Step = Step("rsqrt", "inverse_root({0}, {native})", lambda g, y, x: (mul(mul(mul(mul(g, y), y), y), -0.5),))
 power: Step = Step(
     "pow",
     "libdevice.pow({0}, {1})",

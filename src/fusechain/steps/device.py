@@ -57,6 +57,17 @@ def issue_loads() -> None:
     )
 
 
+_PREFETCH = tl.constexpr("""{.reg .pred p; mov.u32 $0, %tid.x; setp.lt.u32 p, $0, $3;
+@p cp.async.bulk.prefetch.L2.global [$1], $2;}""")
+
+
+@triton.jit
+def prefetch(start: tl.tensor, length: tl.constexpr, is_there: tl.tensor) -> None:
+    """Have one thread bring `length` bytes into the L2 cache, as far as they are whole runs of 16."""
+    operands = start.to(tl.int64) & -16, tl.full([], length & -16, tl.int32), is_there.to(tl.int32)
+    tl.inline_asm_elementwise(_PREFETCH, "=r,l,r,r", operands, tl.int32, False, 1)
+
+
 @triton.jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Correctly rounded, which Triton's ``/`` is only in fp64."""
@@ -72,6 +83,16 @@ def square_root(x: tl.tensor) -> tl.tensor:
         return tl.sqrt(x)
     else:
         return tl.sqrt_rn(x)
+
+
+@triton.jit
+def inverse_root(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
+    if (
+        native and x.dtype == tl.float32
+    ):  # `tl.rsqrt` gives the same, but links libdevice: a fifth of the time to compile.
+        return tl.inline_asm_elementwise("rsqrt.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        return tl.rsqrt(x)
 
 
 @triton.jit
@@ -152,7 +173,7 @@ _FOUR_E4M3, _FOUR_E5M2 = (tl.constexpr(_FOUR.format(name)) for name in ("e4m3", 
 
 @triton.jit
 def to_e4m3(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
-    if native:
+    if native and x.numel % 4 == 0:
         return tl.inline_asm_elementwise(_FOUR_E4M3, "=r,r,r,r,r", [x], tl.uint8, True, 4)
     else:
         return _to_fp8(x, 3, 7, 448.0)
@@ -160,7 +181,7 @@ def to_e4m3(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def to_e5m2(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
-    if native:
+    if native and x.numel % 4 == 0:
         return tl.inline_asm_elementwise(_FOUR_E5M2, "=r,r,r,r,r", [x], tl.uint8, True, 4)
     else:
         return _to_fp8(x, 2, 15, 57344.0)

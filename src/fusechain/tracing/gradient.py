@@ -29,22 +29,27 @@ def backward(
     """The chain from the gradients of the outputs `given` to those of the inputs `wanted`.
 
     It may read the outputs in `saved`. Returns the chain, the forward buffers that it takes after the gradients,
-    and for each input that it reaches, the place of its gradient among the outputs. Two may share one.
+    and for each input that it reaches, the place of its gradient among the given gradients and then the outputs.
+    Two may share one.
     """
     incoming = [_gradient_buffer(output) for output in given]
     values = {store.target: store.value for store in chain.stores}
     pending: dict[Node, list[Node]] = {}
-    for output, gradient in zip(given, incoming):
-        pending.setdefault(values[output], []).append(cast(gradient, wide(gradient.dtype)))
+    widened = [cast(gradient, wide(gradient.dtype)) for gradient in incoming]
+    for output, gradient in zip(given, widened):
+        pending.setdefault(values[output], []).append(gradient)
     active, reached, stores = dependents(chain, wanted), {}, dict[Any, Store]()
     for node in reversed(chain.nodes()):
         if node not in pending or node not in active:
             continue
         gradient = functools.reduce(add, pending[node])
+        if node.op == "buffer" and gradient in widened and incoming[widened.index(gradient)].dtype == node.dtype:
+            reached[node] = widened.index(gradient)  # As a residual's gradient is: it needs no copy.
+            continue
         if node.op == "buffer":
             key = (gradient, node.dtype, node.attrs[1])
             stores.setdefault(key, Store(_gradient_buffer(node), cast(gradient, node.dtype)))
-            reached[node] = list(stores).index(key)
+            reached[node] = len(incoming) + list(stores).index(key)
             continue
         if (rule := STEPS[node.op].gradient) is None:
             raise UnsupportedError(f"{node.op} has no gradient")

@@ -1,0 +1,68 @@
+"""When a program issues its loads, so that memory stays busy. None of this changes a result.
+
+The percentages are shares of copy speed on an H100.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from .target import Target
+from .tiling import Tiler
+from .values import Address, Value, Write
+
+PREFETCHED_BYTES = 4 * 2**20  # From 3 to 5 MB serve alike. More is evicted before its turn.
+
+
+def place_loads(tiler: Tiler, target: Target, *, is_alone: bool) -> None:
+    """Complete the tiling of a section, which may be `is_alone` in its launch."""
+    tiling, section = tiler.tiling, tiler.section
+    loads, streamed = section.loads, section.streamed_loads
+    # Past the limit, a processor could hold only one program.
+    registers = sum(tiling.filled(load.axes) * tiler.load_bytes(load) // 4 for load in loads)
+    tiling.late_tables = registers > 24000
+    waits = bool(tiler.reductions) and is_alone and target.is_hopper_or_later
+    if waits and section.rows and not tiling.spread:
+        tiling.ahead = _tiles_ahead(tiler)
+    if tiling.looped:
+        return
+    if section.sums_rows:
+        fitting = target.shared_bytes * 3 // 4 // (tiler.moved(streamed) * tiling.rows) + 1
+        step = sum(tiling.filled(v.axes) * v.dtype.itemsize for v in streamed if not v.operands[1:]) * tiling.rows
+        tiling.stages = min(fitting, 4 if step <= 24 * 1024 else 3)
+    elif waits and len(loads) > 1:
+        # The fence saves a small batch 0.2 µs, but with more registers than this it costs a large one 3%.
+        tiling.fence, tiling.bypass_l1 = registers <= 11000, tiler.vector >= 8
+        if 8192 < tiler.width <= 16384 and tiler.vector >= 4 and len(streamed) == _held_values(tiler) == 1:
+            # Two programs then share a processor: 94% against 67% for a LayerNorm of width 13,652.
+            tiling.late_tables, tiling.registers = True, 32768 // tiling.threads
+        elif tiling.late_tables and tiler.vector <= 2:  # Told how many it has, ptxas overlaps the weights' loads.
+            held = sum(tiling.filled(load.axes) for load in streamed) // tiling.threads
+            tiling.registers, tiling.ahead = min((held + 47) // 8 * 8, 65536 // tiling.threads, 255), 0
+
+
+def _tiles_ahead(tiler: Tiler) -> int:
+    """With few programs on a processor, memory would idle while they reduce. A prefetch gains up to 25 points."""
+    tiling, spans = tiler.tiling, tiler.section.streamed_spans
+    if tiler.section.sums_rows:  # Triton's own pipeline takes only loads of 4 bytes or more.
+        is_pipelined = all(tiler.vector * buffer.dtype.itemsize >= 4 for buffer in spans)
+        return int(tiler.is_wide_sum and not is_pipelined and not tiling.looped)
+    row_bytes = sum(length * buffer.dtype.itemsize for buffer, (_, length) in spans.items())
+    is_wide = tiling.threads >= 256 and (tiler.width > 5120 or tiler.vector < 8)
+    # More tensors, or longer rows, keep memory busy as it is, and would crowd the cache.
+    is_light = 0 < len(spans) <= (1 if tiling.looped else 2) and row_bytes <= 2**17
+    is_wanted = is_light and tiling.rows == 1 and (is_wide or tiler.is_sparse)
+    return min(PREFETCHED_BYTES // row_bytes, 256) if is_wanted else 0
+
+
+def _held_values(tiler: Tiler) -> int:
+    """The most values as large as the tile that must wait in registers for one reduction."""
+    section = tiler.section
+    users: list[Value | Write] = [*section.values, *section.writes]
+    last_use = Counter[Value]()  # In reductions that come before it.
+    for user in users:
+        stage = max((operand.reductions for operand in user.operands), default=0)
+        last_use |= Counter(dict.fromkeys(user.operands, stage))
+    whole = [v for v in last_use if {*section.rows} <= v.axes and tiler.tiling.size(v.axes) == tiler.largest]
+    spans = [range(value.reductions, last_use[value]) for value in whole if not isinstance(value, Address)]
+    return max(sum(stage in span for span in spans) for stage in range(len(tiler.reductions)))

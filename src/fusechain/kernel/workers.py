@@ -1,0 +1,70 @@
+"""Processes that compile a model's many kernels into Triton's disk cache, where this one then finds them.
+
+Threads would wait for the GIL half of the time, and `multiprocessing` would run the user's script again. A worker only
+saves time: whatever it fails to do is done in this process, which also reports any error.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from typing import Any
+
+from .compiler import Job
+
+MOST, IDLE_S = 6, 30
+
+# It gets this process's import path. The two packages whose own imports need PyTorch are replaced by bare ones.
+_SCRIPT = """
+import sys
+root, *sys.path = sys.argv[1:]
+for name, path in ("fusechain", root), ("fusechain.steps", root + "/steps"):
+    sys.modules[name] = type(sys)(name)
+    sys.modules[name].__path__ = [path]
+from fusechain.kernel.workers import serve
+serve()
+"""
+
+_idle: list[Any] = []
+_turns = threading.Semaphore(MOST)
+
+
+def hire(warm_up: Job) -> None:
+    """Start them, leaving two cores free. Each ends when it has been idle for a while."""
+    _idle[:] = [worker for worker in _idle if worker.poll() is None]
+    root = os.path.dirname(os.path.dirname(__file__))
+    for _ in range(min(len(os.sched_getaffinity(0)) - 2, MOST) - len(_idle)):
+        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with contextlib.suppress(OSError):
+            worker = subprocess.Popen([sys.executable, "-c", _SCRIPT, root, *sys.path], **pipes)
+            _send(worker, warm_up, wants_answer=False)
+            _idle.append(worker)
+
+
+def precompile(job: Job) -> None:
+    """Let a worker compile the job, if there is one."""
+    with _turns, contextlib.suppress(IndexError, OSError):
+        worker = _idle.pop()
+        _send(worker, job, wants_answer=True)
+        if worker.stdout.readline():
+            _idle.append(worker)
+
+
+def _send(worker: Any, job: Job, *, wants_answer: bool) -> None:
+    worker.stdin.write(f"{json.dumps([wants_answer, *job])}\n".encode())
+    worker.stdin.flush()
+
+
+def serve() -> None:
+    for line in sys.stdin:
+        signal.alarm(0)
+        wants_answer, *job = json.loads(line)
+        Job(*job).compile()
+        if wants_answer:
+            print(flush=True)
+        signal.alarm(IDLE_S)
