@@ -4,6 +4,11 @@ import runpy
 from pathlib import Path
 
 import pytest
+from models import language_model
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from transformers import PreTrainedTokenizerFast
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -23,3 +28,13 @@ def test_an_example_runs_the_kernels_that_it_claims(name, expected, kernels, cap
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert [kernel.name.removesuffix("_kernel") for kernel in kernels if "backward" not in kernel.name] == expected
     assert "is within" in capsys.readouterr().out
+
+
+def test_patching_a_saved_model(kernels, capsys, tmp_path):
+    words = Tokenizer(WordLevel({str(number): number for number in range(96)}, unk_token="3"))
+    words.pre_tokenizer = Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    language_model("llama").save_pretrained(tmp_path)
+    runpy.run_path(str(EXAMPLES / "patch_model.py"))["main"](tmp_path)
+    printed = capsys.readouterr().out
+    assert "silu mul (activations.py" in printed and "No kernel" not in printed and kernels
