@@ -17,6 +17,8 @@ import fusechain as fc
 from fusechain.kernel import build
 
 COUNT = int(os.environ.get("FUSECHAIN_RANDOM_CHAINS", 40))
+# On a GPU these meet fp8 casts of equal values, a reduction of a turned tile, and a pipeline of broadcast rows.
+SEEDS = sorted({*range(COUNT), 769, 1954, 1757, 1751})
 MOST_LINES = 250
 
 
@@ -124,11 +126,11 @@ def compare_gradients(chain, shape, seed, rng, kernels):
     assert_within(0, operands.memory, memory)
 
 
-@pytest.mark.parametrize("seed", range(0, COUNT, 2))
+@pytest.mark.parametrize("seed", [seed for seed in SEEDS if seed % 2 == 0])
 def test_results(seed, kernels, monkeypatch):
     with_a_random_chain(compare_results, seed, kernels, monkeypatch)
 
 
-@pytest.mark.parametrize("seed", range(1, COUNT, 2))
+@pytest.mark.parametrize("seed", [seed for seed in SEEDS if seed % 2])
 def test_gradients(seed, kernels, monkeypatch):
     with_a_random_chain(compare_gradients, seed, kernels, monkeypatch)

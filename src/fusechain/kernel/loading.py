@@ -27,7 +27,8 @@ def place_loads(tiler: Tiler, target: Target, *, is_alone: bool) -> None:
     if tiling.looped:
         return
     if section.sums_rows:
-        fitting = target.shared_bytes * 3 // 4 // (tiler.moved(streamed) * tiling.rows) + 1
+        in_loop = [load for load in loads if not load.axes.isdisjoint(section.rows)]
+        fitting = target.shared_bytes * 3 // 4 // (tiler.moved(in_loop) * tiling.rows) + 1
         step = sum(tiling.filled(v.axes) * v.dtype.itemsize for v in streamed if not v.operands[1:]) * tiling.rows
         tiling.stages = min(fitting, 4 if step <= 24 * 1024 else 3)
     elif waits and len(loads) > 1:

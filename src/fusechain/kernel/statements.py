@@ -19,7 +19,7 @@ from .sections import Section
 from .target import Target
 from .tile import Sides, Tile
 from .tiling import Tiling
-from .values import Address, Axis, Value, Write, choices
+from .values import Address, Axis, Index, Value, Write, choices
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -124,7 +124,7 @@ class Statements(Tile):
     def reduced(self, op: str, text: str, sides: Sides, over: Collection[Axis]) -> str:
         places, vector = [n for n, side in enumerate(sides) if side in over], self.vector(sides)
         # Triton 3.6 reduces wrongly along lanes that aren't adjacent, so only a tile known to be row-major is reshaped.
-        if len(places) == len(sides) and (len(sides) == 1 or (len(sides) == 2 and vector > 1)):
+        if len(places) == len(sides) and (len(sides) == 1 or (len(sides) == 2 and self._is_row_major(sides))):
             size, warps = math.prod(self.shape(sides)), self.tiling.threads // self.target.warp_size
             if 1 < warps <= 16 and size >= self.tiling.threads * vector:
                 return f'reduce_tile({text}, "{op}", {warps}, {self.target.warp_size * vector})'
@@ -133,6 +133,21 @@ class Statements(Tile):
         for place in reversed(places):
             text = STEPS[op].text(text, axis=place)
         return text
+
+    def _is_row_major(self, sides: Sides) -> bool:
+        """Triton lays a tile out as its accesses suggest, and turns it if one of them has no neighbours in memory."""
+        writes = {_place(write.address, write.conditions) for write in self.section.writes}
+        accesses = [(load.operands[0], load.operands[1:], self._loads) for load in self.section.loads]
+        accesses += [(write.address, write.conditions, writes) for write in self.section.writes]  # type: ignore[misc]
+
+        def has_neighbours(address: Value, conditions: Sequence[Value], others: Collection[Any]) -> bool:
+            if self.paired_axis(address, conditions):
+                return any(_place(address, conditions, shift) in others for shift in (-1, 1))
+            along = [term for term in getattr(address, "offset", Index()).terms if sides[-1] in term[0].axes]
+            return along == [(sides[-1], 1)]
+
+        whole = [access for access in accesses if set(sides) <= set(self.sides(access[0].axes))]
+        return self.vector(sides) > 1 and all(has_neighbours(*access) for access in whole)
 
     def _load(self, value: Value, sides: Sides) -> None:
         """Two loads of alternate elements become one of both, and a split."""

@@ -87,10 +87,11 @@ class Tiler:
         if any(map(_is_scattered, stores)):  # Computing such addresses takes more loads to hide, if there are any.
             self.budget = self.budget * 2 if section.loads else self.budget // WIDEST_ACCESS
         if shares := [axis for axis in self.axes if not axis.is_inner]:
-            # This adds up the programs' shares of a sum across rows. A sum for each sample has only a few.
+            # This adds up the programs' shares of a sum across rows. A sum for each sample, or of wide rows, has few.
             self.tiling.looped, self.budget = shares, 2 * self.budget
+            at_once = 16 if outer else min(max(2**20 // self.largest, 8), 256)
             for shape in self.shapes:
-                blocks |= dict.fromkeys([axis for axis in shares if axis in shape][:1], 16 if outer else 256)
+                blocks |= dict.fromkeys([axis for axis in shares if axis in shape][:1], at_once)
         self.spread()
         self.loop()
         self.group_rows()

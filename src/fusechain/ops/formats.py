@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ..steps.factories import to_fill
 from ..steps.indexing import write_slots
 
 Layout = Literal["row", "column", "tiled"]
@@ -91,7 +92,7 @@ def laid_out(scale: Tensor, layout: Layout) -> Tensor:
     row, blocks = row_numbers(scale), scale.shape[-1]
     height, width = (row.numel() + 127) // 128 * 128, (blocks + 3) // 4 * 4
     column = torch.arange(width, device=scale.device)
-    tiles = scale.new_empty((height, width))
+    tiles = to_fill(scale, height, width)
     spare_row = row.numel() + torch.arange(128, device=scale.device)
     below = torch.where(spare_row[:, None] < height, tiled_places(spare_row, column, blocks), -1)
     write_slots(tiles, tiled_places(row, column[:blocks], blocks), scale, slot_axes=2)

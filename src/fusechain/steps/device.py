@@ -165,9 +165,10 @@ def _to_fp8(x: tl.tensor, fraction: tl.constexpr, bias: tl.constexpr, largest: t
     return tl.where(x == x, code, 0x7F).to(tl.uint8)
 
 
-# Triton's own cast converts two values at a time, and ptxas 12.8 miscompiles arithmetic on the resulting byte pair.
-_FOUR = """{{.reg .b16 low, high;
-cvt.rn.satfinite.{0}x2.f32 low, $2, $1; cvt.rn.satfinite.{0}x2.f32 high, $4, $3; mov.b32 $0, {{low, high}};}}"""
+# ptxas 12.8 miscompiles arithmetic on the byte pair that Triton's own cast gives, and a plain `mov` of two equal pairs.
+_FOUR = """{{.reg .b16 low, high, unset; .reg .b32 a, b;
+cvt.rn.satfinite.{0}x2.f32 low, $2, $1; cvt.rn.satfinite.{0}x2.f32 high, $4, $3;
+mov.b32 a, {{low, unset}}; mov.b32 b, {{high, unset}}; prmt.b32 $0, a, b, 0x5410;}}"""
 _FOUR_E4M3, _FOUR_E5M2 = (tl.constexpr(_FOUR.format(name)) for name in ("e4m3", "e5m2"))
 
 

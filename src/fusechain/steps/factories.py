@@ -11,7 +11,7 @@ from ..graph import expr, sizes
 from ..graph.chain import Node, UnsupportedError
 from .arithmetic import add, mul
 from .casts import as_node, cast, clone, placed, result_type
-from .step import Step, expand, spells, varargs
+from .step import Step, expand, spelled_by, spells, varargs
 from .views import stack
 
 for _name in ("buffer", "number", "iota"):
@@ -49,6 +49,15 @@ _spell_constant("ones", 1)
 spells("full")(_full)
 spells("new_full")(lambda x, size, fill_value, *, dtype=None: _full(size, fill_value, dtype=dtype or x.dtype))
 spells("full_like")(_full_like)
+
+
+@spelled_by
+def to_fill(like: torch.Tensor, *size: int) -> torch.Tensor:
+    """``like.new_empty(size)``, for indexed writes. On the PyTorch path those read it too, so there it is zeros."""
+    return like.new_zeros(size, dtype=torch.uint8 if like.itemsize == 1 else like.dtype).view(like.dtype)
+
+
+spells(to_fill)(lambda like, *size: _full(size, None, dtype=like.dtype))
 
 
 @spells("torch.tensor", "torch.scalar_tensor")
