@@ -380,6 +380,13 @@ def test_tiled_scales_of_a_value_with_a_gradient(format):
         y.dequantize().sum().backward()
 
 
+def test_int8_with_tiled_scales_is_not_silently_detached():
+    x, format = randn(5, 64), fc.BlockFormat(torch.int8, 32, layout="tiled")
+    check(fc.quantize, x, format, exact=True)
+    with pytest.raises(fc.UnsupportedError, match="gradient"):
+        fc.quantize(x.requires_grad_(), format)
+
+
 def test_one_value_joined_to_the_rows():
     check(fc.fuse(lambda x, s: torch.cat([x, (s * 2).expand(1, 8)])), randn(5, 8), randn(1), exact=True)
 
@@ -389,6 +396,12 @@ def test_a_weights_gradient_that_loads_little_of_a_row(function):
     x, w = randn(3, 4096, dtype=FP32), randn(4096, dtype=FP32).requires_grad_()
     ours, theirs = (torch.autograd.grad(y, w, torch.ones_like(y)) for y in (fc.fuse(function)(x, w), function(x, w)))
     assert_same(ours, theirs)
+
+
+def test_a_few_bytes_beside_a_wide_row_are_not_prefetched():
+    function, args = fc.fuse(lambda x, y: fc.rms_norm(x) * y.sum(-1, keepdim=True)), (randn(3, 8192), randn(3, 4))
+    check(function, *args)
+    assert "prefetch(y_ptr" not in fc.explain(function, *args).source
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])

@@ -1,8 +1,9 @@
-"""Kernels are built in the background: by threads, and for a model by other processes."""
+"""Compiling in the background: in threads, and in worker processes."""
 
 import os
 import subprocess
 import sys
+from concurrent.futures import wait
 
 import pytest
 import torch
@@ -28,24 +29,37 @@ threading.Thread(target=serve).start()
 """
 
 
-def job(function):
-    (kernel,) = fc.explain(function, torch.empty(2, 64))._build(TARGET).kernels
-    return driver.job(kernel, TARGET)
-
-
-def test_a_worker_fills_the_cache_and_its_death_loses_nothing(tmp_path, monkeypatch):
+@pytest.fixture
+def kernel(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(3))
+    monkeypatch.setattr(driver, "_started", {})
     monkeypatch.setattr(workers, "_idle", [])
-    workers.hire(job(fc.squared_relu))
-    workers.precompile(job(fc.layer_norm))
-    (binary,) = tmp_path.glob("*/layer_norm_kernel.cubin")
-    assert job(fc.layer_norm).compile().metadata_group[binary.name] == str(binary)
+    return fc.explain(fc.l2_norm, torch.empty(3, 64))._build(TARGET).kernels[0]
 
+
+def test_a_worker_fills_the_cache_and_a_dead_one_does_no_harm(kernel, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(3))
+    job = driver.job(kernel, TARGET)
+    workers.hire(job)
     (worker,) = workers._idle
+    workers.precompile(job)
+    binaries = list(tmp_path.rglob("*.cubin"))
+    assert len(binaries) == 1 and workers._idle == [worker]
+    job.compile()
+    assert list(tmp_path.rglob("*.cubin")) == binaries
     worker.kill()
-    workers.precompile(job(fc.l2_norm))
-    assert not workers._idle and job(fc.l2_norm).compile().name == "l2_norm_kernel"
+    worker.wait()
+    workers.precompile(job)
+    assert not workers._idle
+
+
+def test_a_build_that_failed_in_the_background_is_tried_again(kernel, monkeypatch):
+    device = torch.device("cuda", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "compile", None)
+        wait(futures := driver.start(kernel, TARGET, device))
+    assert futures[0].exception()
+    assert driver.start(kernel, TARGET, device)[0].result().kernel
 
 
 def test_a_thread_can_compile_after_the_main_one_has_ended():

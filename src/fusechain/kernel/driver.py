@@ -70,7 +70,8 @@ def start(kernel: Kernel, target: Target, device: torch.device) -> tuple[Future[
 
     key = (kernel.key, device)
     with _lock, cache.guarded():
-        if key not in _started:
+        earlier = _started[key][0] if key in _started else None
+        if earlier is None or (earlier.done() and earlier.exception()):  # The cause may have been mended since.
             # Triton 3.6 builds a launcher for each signature with a C compiler. Started here, it reaches the disk
             # cache while the kernel compiles. The call then fails for want of the kernel's metadata.
             syntax = job(kernel, target).syntax()
@@ -106,8 +107,6 @@ def load(kernel: Kernel, target: Target, device: torch.device) -> Loaded:
     if key not in _loaded:
         wait(futures := start(kernel, target, device))
         with _lock, torch.cuda.device(device):
-            if futures[0].exception():  # The next call tries again.
-                _started.pop(key, None)
             if key not in _loaded:
                 compiled = futures[0].result()
                 _loaded[key] = Loaded(

@@ -82,7 +82,8 @@ class Emitter(Statements):
             self.bind_outer(self.section.rows, row, "later_row")
             for buffer, (start, length) in self.section.streamed_spans.items():
                 pointer = " + ".join([self.parameters.pointer(buffer), *self.terms(start, (ROWS,))])
-                self.code.add(f"prefetch({pointer}, {length * buffer.dtype.itemsize}, {row} < {self.row_count})")
+                if (size := length * buffer.dtype.itemsize) >= 16:  # It moves only whole runs of 16 bytes.
+                    self.code.add(f"prefetch({pointer}, {size}, {row} < {self.row_count})")
         self.names, self.counters = outside
 
     def _sum_rows(self) -> None:

@@ -27,7 +27,7 @@ class Layout:
 
 def of_buffer(node: Node) -> Layout:
     """The layout of a tensor that a call allocates."""
-    order, strides, dense = node.attrs[1], [], {}
+    order, dense = node.attrs[1], {}
     stride: Size = 1
     for axis in reversed(order):
         dense[axis], stride = stride, expr.product(stride, node.shape[axis] or 1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..graph.chain import UnsupportedError
 from ..runtime.fuse import fuse
 from ..runtime.torch_internals import register_pytree
 from ..steps.quantization import fp4_codes, largest, refuse_gradient, saturate, unscale
@@ -69,6 +70,8 @@ def quantize(
         is_tiled = isinstance(format, BlockFormat) and format.layout == "tiled"
         if not is_tiled:
             result.scale = refuse_gradient(result.scale, source)
+        elif result.values.dtype == torch.int8:  # Neither part could stay in autograd's graph.
+            raise UnsupportedError("int8 with tiled scales has no gradient: detach the input, or use torch.no_grad()")
         if result.values.dtype in STATIC[1:] or (is_tiled and result.values.dtype == FP4):
             result.values = refuse_gradient(result.values, source)
     return result

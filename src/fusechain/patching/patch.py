@@ -15,7 +15,7 @@ from torch import nn
 from ..kernel import driver
 from ..runtime import torch_internals
 from ..runtime.fuse import UNFUSED
-from ..tracing.outer import is_users
+from ..tracing.survey import is_users
 from .report import COMPILED, Report
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

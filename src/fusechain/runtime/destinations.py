@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..graph import sizes
 from ..steps.indexing import writable
-from ..tracing.arguments import same_view
+from ..tracing.arguments import PLAIN, same_view
 from ..tracing.trace import leaves
 from . import overlap
 
@@ -106,7 +106,5 @@ def _check_overlap(pairs: list[tuple[str, Tensor, Tensor]], arguments: dict[str,
         for place, tensor in enumerate(leaves(argument))
         if isinstance(tensor, Tensor) and not any(same_view(tensor, buffer) for buffer in written.values())
     }
-    if all(
-        type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta for tensor in (written | others).values()
-    ):
+    if all(type(tensor) in PLAIN and not tensor.is_meta for tensor in (written | others).values()):
         overlap.check(written, others)

@@ -36,6 +36,7 @@ def fuse(function: Callable[..., R]) -> Callable[..., R]:
 
 
 def caller(fused: Fused) -> Callable[..., Any]:
+    """The function that users call. It tries each plan, and makes a new one if none takes the call."""
     plans, is_unfused = fused.plans, UNFUSED.get
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -102,7 +103,7 @@ class Fused:
             return None
         if torch_internals.is_jit_tracing():
             return None
-        if torch_internals.transforms_active() or torch_internals.forward_ad._current_level >= 0:
+        if torch_internals.is_transformed():
             raise UnsupportedError(f"{self.name} is fused, and can't run under torch.func or forward-mode AD")
         is_watched = bool(torch_internals.dispatch_modes())
         with torch_internals.without_dispatch_modes() if is_watched else contextlib.nullcontext():

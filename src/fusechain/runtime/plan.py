@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..graph import expr
-from ..graph.chain import Chain, Node
+from ..graph.chain import Chain, Node, buffer
 from ..graph.code import Code, execute
 from ..graph.expr import Expr, Size, source
 from ..kernel import driver, layout
@@ -102,10 +102,7 @@ class PlanWriter:
     def check_layout(self, node: Node, found: Layout) -> None:
         variable, itemsize = self.variables[node], node.dtype.itemsize
         free = [stride for stride in found.strides if isinstance(stride, Expr) and stride.op == "stride"]
-        if (
-            found.strides
-            == layout.of_buffer(Node("buffer", (), node.shape, node.dtype, ("", sorted(found.order)))).strides
-        ):
+        if found.strides == layout.of_buffer(buffer("", node.shape, node.dtype)).strides:
             self.require([f"{variable}.is_contiguous()"] if node.shape else [])
         else:
             names = [source(stride) if stride in free else self.code.name("s") for stride in found.strides]

@@ -20,10 +20,14 @@ is_zero_tensor = torch.Tensor._is_zerotensor
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode AD is on."""
+    return transforms_active() or forward_ad._current_level >= 0
+
+
 def is_traced() -> bool:
     """Whether a dispatch mode, a transform or another tracer is watching."""
-    is_transformed = transforms_active() or forward_ad._current_level >= 0
-    return bool(dispatch_modes() or is_transformed or is_jit_tracing() or _symbolic_trace._is_fx_tracing_flag)
+    return bool(dispatch_modes() or is_transformed() or is_jit_tracing() or _symbolic_trace._is_fx_tracing_flag)
 
 
 def storage_key(tensor: torch.Tensor) -> int:

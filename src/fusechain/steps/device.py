@@ -87,9 +87,8 @@ def square_root(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def inverse_root(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
-    if (
-        native and x.dtype == tl.float32
-    ):  # `tl.rsqrt` gives the same, but links libdevice: a fifth of the time to compile.
+    """`tl.rsqrt` gives the same, but links libdevice, which takes a fifth of the time to compile."""
+    if native and x.dtype == tl.float32:
         return tl.inline_asm_elementwise("rsqrt.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:
         return tl.rsqrt(x)

@@ -18,8 +18,8 @@ from ..graph.code import Code
 from ..graph.expr import Expr
 from ..steps import complex_numbers
 from . import captured, numbers
-from .outer import Survey
 from .proxy import Memory, Proxy
+from .survey import Survey
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 

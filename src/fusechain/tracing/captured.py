@@ -15,7 +15,7 @@ import torch
 
 from ..graph.chain import UnsupportedError
 from ..graph.code import Code
-from .outer import CALLABLES, Reference, Survey, is_mutable, is_users, parts, plain_function
+from .survey import CALLABLES, Reference, Survey, is_mutable, is_users, parts, plain_function
 
 _SINGLETONS = (type(None), type(Ellipsis), bool, enum.Enum, torch.dtype, torch.memory_format)
 # PyTorch's functions that tell a mode, and those that tell it for a kind of device.
