@@ -185,6 +185,16 @@ def test_only_that_instance_changes(kernels, tmp_path):
     assert len(kernels) == launches > 0 and [set(vars(module)) for module in model.modules()] == attributes
 
 
+def test_unpatching_others_doesnt_use_up_a_models_captures(kernels, monkeypatch):
+    monkeypatch.setattr("fusechain.patching.capture.CAPTURES", 2)
+    model = Block(residual)
+    report = fc.patch(model)
+    for _ in range(4):
+        model(rows())
+        fc.verify(Block(residual), rows())
+    assert report.fused.total() == 4 and not report.uncaptured
+
+
 def test_new_weights_are_seen_and_a_deleted_model_is_freed(kernels):
     model, x = Block(residual), rows()
     fc.patch(model)
@@ -207,6 +217,13 @@ def test_the_report_says_what_was_left_and_why(kernels):
     assert (report.launches_before, report.launches_after) == (4, 3)
     assert [(entry.operations, entry.where[:13]) for entry in report.fused] == [("add layer_norm", "test_patch.py")]
     assert "cumsum" in str(report) and "it reduces a long axis other than the last" in str(report)
+
+
+def test_a_constant_made_in_a_block_costs_no_capture(kernels):
+    model = Block(lambda self, x: (residual(self, x), (torch.tensor(16.0) * 3).sqrt()))
+    report = fc.patch(model)
+    model(rows())
+    assert len(kernels) == 1 and not report.uncaptured
 
 
 def test_fusing_nothing_warns():
@@ -265,6 +282,32 @@ def pauses_gradients(self, x):
     return h / scale * 3
 
 
+def first_reads_a_view_without_gradients(self, x):
+    groups = self.linear(x).unflatten(-1, (2, 16))
+    with torch.no_grad():
+        scale = groups.abs().amax(-1, keepdim=True)
+    return groups / scale * self.norm.weight[:16]
+
+
+def clamps_without_gradients(self, x):
+    h = self.linear(x)
+    with torch.no_grad():
+        h.clamp_(-0.1, 0.1)
+        h.mul_(2)
+    return h * 3 + self.norm.bias
+
+
+def changes_what_an_idle_dropout_returns(self, x):
+    h = F.dropout(x, 0.5, training=False)
+    h += 1
+    return self.linear(h * 2 + x)
+
+
+def renormalises_a_table(self, x):
+    before = self.linear.weight * 2 + 1
+    return F.embedding(torch.arange(5, device=x.device), self.linear.weight.detach(), max_norm=0.1) * x + before[0]
+
+
 def draws_numbers(self, x):
     first = F.dropout(x.exp() + 1, 0.5)
     return first * torch.rand_like(x) + F.dropout(self.linear(x), 0.5)
@@ -291,6 +334,8 @@ def checkpoints(self, x):
 BODIES = [
     *(changes_its_argument, changes_a_view, changes_what_a_view_sees, adds_in_place, changes_a_result_later),
     *(pauses_gradients, draws_numbers, branches_on_values, transposes, calls_a_fused_function, checkpoints),
+    *(first_reads_a_view_without_gradients, clamps_without_gradients, changes_what_an_idle_dropout_returns),
+    renormalises_a_table,
 ]
 
 
@@ -352,6 +397,35 @@ def test_a_bad_call_raises_pytorchs_error_and_costs_nothing(kernels):
     assert len(kernels) == 1 and not report.uncaptured
 
 
+@pytest.mark.parametrize(("nodes", "captures", "reason"), [(30, 1, "over 30 operations"), (1000, 3, "a long loop")])
+def test_a_loop_over_tokens_isnt_captured_for_each_length(kernels, monkeypatch, nodes, captures, reason):
+    def scan(self, x):
+        state = x[:, 0]
+        for token in x.unbind(1):
+            state = state * 0.5 + token
+        return residual(self, state)
+
+    monkeypatch.setattr("fusechain.patching.capture.NODES", nodes)
+    model = Block(scan)
+    report = fc.patch(model)
+    for length in range(40, 45):
+        x = rows(2, length)
+        close(model(x), scan(model, x))
+    assert len(report.records) == captures and report.fused.total() == len(kernels) >= 5 and reason in str(report)
+
+
+def test_what_only_inductor_runs_well_isnt_captured(kernels):
+    def chooses(self, x):
+        if torch.compiler.is_compiling():
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        return residual(self, x)
+
+    model, x = Block(chooses), rows()
+    report = fc.patch(model)
+    close(model(x), residual(model, x))
+    assert "it uses cond" in str(report)
+
+
 def test_a_width_that_keeps_changing_stops_compiling(kernels):
     model = Block(lambda self, x: x.exp() * 2)
     report = fc.patch(model)
@@ -368,6 +442,20 @@ def test_verify_names_the_worst_chain(kernels, monkeypatch):
     Step("sigmoid", "sigmoid({0}, {native}) * 1.01")
     verification = fc.verify(model, **ids)
     assert not verification and str(verification).startswith("silu mul (activations.py")
+
+
+def test_verify_of_a_part_leaves_it_patched(kernels):
+    model = nn.Sequential(Block(residual), Block(residual))
+    report = fc.patch(model)
+    assert fc.verify(model[0], rows())
+    model(rows())
+    assert report.fused.total() == 2
+
+
+def test_verify_takes_a_cache_with_a_history(kernels):
+    model = language_model("llama", FP32)
+    cache = model(**tokens()).past_key_values
+    assert fc.verify(model, **tokens(2, 1), past_key_values=cache) and cache.get_seq_length() == 5
 
 
 @pytest.mark.parametrize("is_training", [False, True])

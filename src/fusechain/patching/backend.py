@@ -15,8 +15,8 @@ from ..kernel import driver
 from ..tracing.trace import tensors_in
 from . import cutting, tidying
 from .cutting import Group
-from .operations import Operation, Role, classify, name_of, places_of, storages_of, value_of
-from .pieces import Piece, Source, symbol_of
+from .operations import Operation, Role, classify, name_of, places_of, storages_of, symbol_of, value_of
+from .pieces import Piece, Source
 from .report import COMPILED, Entry, Record, Report
 from .trust import WATCHER
 
@@ -62,7 +62,9 @@ class _Rewriter:
         tidying.name_sizes(module.graph)
         self.operations = {node: classify(node) for node in module.graph.nodes}
         tidying.drop_unused(module.graph, self.operations)
+        tidying.unite_storages(self.operations)
         tidying.redirect_updates(self.operations)
+        tidying.pin_views(self.operations)
         self.tokens = set(_token_sizes(module.graph))
         self._pieces: dict[Any, Piece | str] = {}  # Equal groups share one, or the reason why there is none.
         self.fused: dict[Group, tuple[Source, Piece]] = {}

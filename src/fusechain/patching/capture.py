@@ -9,8 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import inspect
-import numbers
 import sys
 import types
 from collections import defaultdict
@@ -22,13 +20,16 @@ import torch
 from torch._C._dynamo.eval_frame import reset_code, set_eval_frame
 from torch._dynamo import config, convert_frame, pgo, trace_rules
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.fx.experimental import _config as shape_config
 from torch.nn import Module
 
+from . import boundaries
 from .report import Report, place
 
 CAPTURES = 64  # For one function. Then further kinds of call stay with PyTorch.
+NODES = 1000  # In one graph. More come from a loop over tokens, which would be unrolled anew for each length.
 
 _SETTINGS = {
     "automatic_dynamic_shapes": True,
@@ -51,7 +52,7 @@ class Capture:
         hooks = Hooks()
         # By this name Dynamo finds the backend, and keeps its captures apart from those of any other.
         self._torchdynamo_orig_backend = convert_frame.catch_errors_wrapper(
-            convert_frame.convert_frame(backend, hooks), hooks
+            convert_frame.convert_frame(functools.partial(boundaries.screened, backend), hooks), hooks
         )
         self._report, self._modules = report, modules
         self._captured: dict[int, tuple[types.CodeType, int]] = {}  # These go by identity, as hashing code is slow.
@@ -89,17 +90,19 @@ class Capture:
     def _capture(self, frame: Any, cache: tuple[Any, ...]) -> ConvertFrameReturn:
         code, modules, arguments = frame.f_code, self._modules(), list(frame.f_locals.values())
         if any(isinstance(argument, Module) for argument in arguments):
-            self._states.update(_states(arguments))
-        opaque = dict(_opaque(modules, self._states))
+            self._states.update(boundaries.state_classes(arguments))
+        opaque = dict(boundaries.opaque_functions(modules, self._states))
         for function, reason in opaque.items():
             if function.__code__ is code:
                 return self._settle(code, _RUN_WHOLE, reason)
         if not convert_frame.has_tensor_in_frame(frame):
             return self._settle(code, _RUN)
         _, count = self._captured.get(id(code), (code, 0))
+        # Another model's `forget` drops these too.
+        count = min(count, len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)))
         if count == CAPTURES:
             return self._settle(code, _RUN, f"it was captured {CAPTURES} times, and other calls run in PyTorch")
-        counters = ",".join(rf".*\.{name}$" for name in _layer_numbers(modules))
+        counters = ",".join(rf".*\.{name}$" for name in boundaries.layer_numbers(modules))
         try:
             with (
                 config.patch(_SETTINGS | {"assume_static_by_default": not self.opens_sizes}),
@@ -108,6 +111,7 @@ class Capture:
                 mock.patch.object(pgo, "_CODE_STATE", self._sizes),
                 _hidden(opaque),
                 _hurried(),
+                mock.patch.object(SubgraphTracer, "create_node", _create_node),
             ):
                 result = self._torchdynamo_orig_backend(frame, *cache)
         except Exception as error:  # If the call is at fault, PyTorch will raise the error that the user knows.
@@ -128,62 +132,15 @@ def _name(code: types.CodeType) -> str:
     return f"{getattr(code, 'co_qualname', code.co_name)} ({place(code.co_filename, code.co_firstlineno)})"
 
 
+def _create_node(tracer: Any, *args: Any, _create: Any = SubgraphTracer.create_node, **kwargs: Any) -> Any:
+    if len(tracer.graph.nodes) > NODES:
+        raise OverflowError(f"it has over {NODES} operations, so what it calls is captured apart")
+    return _create(tracer, *args, **kwargs)
+
+
 def inlined(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo starts no capture in PyTorch's own modules, but follows a call into them."""
     return module._call_impl(*args, **kwargs)
-
-
-def hook_tables(module: Module) -> list[dict[int, Any]]:
-    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
-
-
-def _layer_numbers(modules: list[Module]) -> set[str]:
-    """The names of int attributes that differ in all modules of a class. Fixed, they would need a capture for each."""
-    found: dict[tuple[type, str], list[int]] = defaultdict(list)
-    for module in modules:
-        for name, value in vars(module).items():
-            if type(value) is int and name.isidentifier():
-                found[type(module), name].append(value)
-    # Widths may differ too, but a number counts layers only while it is below the number of modules.
-    return {name for (_, name), seen in found.items() if 1 < len(seen) == len(set(seen)) and max(seen) < len(modules)}
-
-
-def _states(values: Iterable[Any], depth: int = 2) -> Iterator[type]:
-    """The classes of those objects that keep something for each layer, as a KV cache does."""
-    for value in values:
-        if isinstance(value, dict | list | tuple):
-            yield from _states(value.values() if isinstance(value, dict) else value, depth - 1) if depth else ()
-        elif not (callable(value) or isinstance(value, torch.Tensor | types.ModuleType)):
-            held = getattr(value, "__dict__", {}).values()
-            lists = [item.values() if isinstance(item, dict) else item for item in held if type(item) in (list, dict)]
-            if any(not items or not all(isinstance(item, numbers.Number) for item in items) for items in lists):
-                yield type(value)
-
-
-def _opaque(modules: Iterable[Module], states: Iterable[type]) -> Iterator[tuple[Any, str]]:
-    """The functions that run between captures, each with the reason."""
-    shared: Any = torch.nn.modules.module
-    calls = [
-        (hook, "it is a hook") for hook in (shared._global_forward_pre_hooks | shared._global_forward_hooks).values()
-    ]
-    for module in modules:
-        calls += [(hook, "it is a hook") for table in hook_tables(module) for hook in table.values()]
-        if isinstance(forward := vars(module).get("forward"), functools.partial):
-            calls.append((forward, "another library has taken over the module's forward"))
-    for owner in (owner for kind in states for owner in kind.__mro__):
-        calls += [(method, "its object keeps state for each layer") for method in vars(owner).values()]
-    for call, reason in calls:
-        while not isinstance(call, types.FunctionType) and (inner := _inner(call)):
-            call = inner
-        if isinstance(call, types.FunctionType):
-            yield call, reason
-
-
-def _inner(call: Any) -> Any:
-    if isinstance(call, functools.partial | types.MethodType):
-        return call.func if isinstance(call, functools.partial) else call.__func__
-    method = inspect.getattr_static(type(call), "__call__", None)
-    return method if isinstance(method, types.FunctionType) else None
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ from ..tracing.tracer import Tracer
 from .report import place
 
 _PRODUCTS = re.compile(r"linear|matmul|einsum|(_grouped_|grouped_|_scaled_|add|badd)?b?mm|conv.*|.*attention.*")
+_QUIET = re.compile(r"(batch|instance)_norm|embedding")  # These may change an operand: statistics, or by `max_norm`.
 _PYTHON = ("_operator", "builtins", "math")
 
 
@@ -49,6 +50,11 @@ def value_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def symbol_of(size: Any) -> Any:
+    """Equal for sizes that Dynamo knows to be equal."""
+    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else size
+
+
 def name_of(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
 
@@ -60,7 +66,8 @@ def places_of(node: fx.Node) -> list[str]:
 
 
 def storages_of(node: fx.Node) -> set[Any]:
-    return {torch_internals.storage_key(x) for x in tensors_in(value_of(node)) if _is_ordinary(x)}
+    keys = (torch_internals.storage_key(x) for x in tensors_in(value_of(node)) if _is_ordinary(x))
+    return {node.meta.get("united", {}).get(key, key) for key in keys}
 
 
 def example(value: Any) -> Any:
@@ -85,8 +92,8 @@ def classify(node: fx.Node) -> Operation:
     try:
         return _rehearse(node, is_alias)
     except UnsupportedError as error:
-        # What returns its argument, or nothing, is called for its effect. Norms over a batch keep statistics.
-        is_pure = _is_known(node) and tensors_in(value) and not is_alias and "_norm" not in name_of(node)
+        # What returns its argument, or nothing, is called for its effect.
+        is_pure = _is_known(node) and tensors_in(value) and not is_alias and not _QUIET.search(name_of(node))
         role = Role.FIXED if is_pure and not node.is_impure(impure_random=False) else Role.BARRIER
         changes = name_of(node).endswith(("_", "setitem")) or "out" in node.kwargs
         if _PRODUCTS.fullmatch(name_of(node)) or not (changes or (tensors_in(value) and not is_alias)):

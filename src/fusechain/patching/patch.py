@@ -16,6 +16,7 @@ from ..kernel import driver
 from ..runtime import torch_internals
 from ..runtime.fuse import UNFUSED
 from ..tracing.survey import is_users
+from .boundaries import hook_tables
 from .report import COMPILED, Report
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -71,7 +72,7 @@ class Patch:
         for device in {parameter.device for parameter in model.parameters()}:
             driver.wake(device)
         # A graph that a hook has split in two would also be taken for calls with no hook, so those are kept apart.
-        self.captures = [Capture(functools.partial(backend), self.report, modules) for _ in ("plain", "hooked")]
+        self.captures = [Capture(backend, self.report, modules) for _ in ("plain", "hooked")]
 
     def install(self, model: nn.Module) -> None:
         units = dict(self._units(model, is_block=False))
@@ -119,7 +120,7 @@ class _Call:
     """Stands in `Module.compile`'s place, which a copy or a pickle of the module leaves empty."""
 
     def __init__(self, owner: Patch, module: nn.Module, part: Part) -> None:
-        from .capture import hook_tables, inlined
+        from .capture import inlined
 
         self.owner, self._module, self._part = owner, weakref.ref(module), part
         self._hooks = [table for inner in module.modules() if inner is not module for table in hook_tables(inner)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ from ..runtime.tools import launches_of
 from ..tracing.arguments import example_value
 from ..tracing.trace import Trace, leaves, tensors_in, trace
 from .cutting import Group
-from .operations import Operation, example, name_of, value_of
+from .operations import Operation, example, name_of, symbol_of, value_of
 from .report import Record
 
 PLANS = 8  # One serves all leading sizes. A piece that needs more has a width that keeps changing.
@@ -60,7 +61,7 @@ class Source:
         code = graph.python_code("self")
         words = [name_of(node).strip("_") for node in group.rows]
         self.words, self.name = " ".join(words), "_".join(list(dict.fromkeys(words))[:6])
-        self.text, self._globals = code.src.replace("def forward(self, ", "def piece("), code.globals
+        self.text, self._globals = re.sub(r"def forward\(self,? ?", "def piece(", code.src), code.globals
 
     def function(self) -> Callable[..., Any]:
         function = execute(self.text, self._globals | {"__name__": "captured"}, keep_source=True)["piece"]
@@ -69,11 +70,6 @@ class Source:
 
     def arguments(self, lookup: Callable[[fx.Node], Any]) -> list[Any]:
         return [*map(lookup, self.tensors), *([tuple(map(lookup, self.numbers))] if self.numbers else [])]
-
-
-def symbol_of(size: Any) -> Any:
-    """Equal for sizes that Dynamo knows to be equal."""
-    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else size
 
 
 class Piece(Fused):

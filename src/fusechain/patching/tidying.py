@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .operations import Operation, Role, storages_of, value_of
-from .pieces import symbol_of
+from .operations import Operation, Role, name_of, storages_of, symbol_of, value_of
 
 
 def name_sizes(graph: fx.Graph) -> None:
@@ -45,6 +44,27 @@ def drop_unused(graph: fx.Graph, operations: dict[fx.Node, Operation]) -> None:
             del operations[node]
 
 
+def unite_storages(operations: dict[fx.Node, Operation]) -> None:
+    """Dynamo takes a dropout that is switched off for a copy, but it returns its argument."""
+    united: dict[Any, Any] = {}
+    for node, operation in operations.items():
+        node.meta["united"] = united
+        if operation.role is Role.FREE and len(node.all_input_nodes) == 1:
+            own, given = storages_of(node), storages_of(node.all_input_nodes[0])
+            united |= dict(zip(own - given, given))
+
+
+def pin_views(operations: dict[fx.Node, Operation]) -> None:
+    """A view is made when it is first needed. Beyond a barrier, the grad mode or its base's shape may be another."""
+    stretch, barriers = {}, 0
+    for node, operation in operations.items():
+        stretch[node] = barriers
+        barriers += operation.role is Role.BARRIER
+    for node, operation in operations.items():
+        if operation.role is Role.FREE and storages_of(node) and any(stretch[u] > stretch[node] for u in node.users):
+            operations[node] = Operation(Role.FIXED)
+
+
 def redirect_updates(operations: dict[fx.Node, Operation]) -> None:
     """Let later readers of a tensor that is changed in place read the node that changes it.
 
@@ -52,12 +72,14 @@ def redirect_updates(operations: dict[fx.Node, Operation]) -> None:
     """
     order = {node: place for place, node in enumerate(operations)}
     holders: dict[Any, list[fx.Node]] = {}
+    switch = -1  # The last change of the grad mode. A new tensor would lack the history of one from before it.
     for node, operation in operations.items():
+        switch = order[node] if name_of(node) == "_set_grad_enabled" else switch
         if operation.updates:
             target: Any = node.args[0]
             aliases = [alias for storage in storages_of(target) for alias in holders.get(storage, ())]
             is_seen = any(order[user] > order[node] for alias in aliases if alias is not target for user in alias.users)
-            if is_seen or any(alias.op in ("placeholder", "get_attr") for alias in aliases):
+            if is_seen or any(alias.op in ("placeholder", "get_attr") or order[alias] < switch for alias in aliases):
                 operations[node] = Operation(Role.BARRIER, "it changes an argument or a view in place", 1)
             else:
                 _replace(target, node, keep=lambda user: order[user] <= order[node])  # noqa: B023

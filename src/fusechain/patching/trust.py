@@ -45,6 +45,9 @@ def verify(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verific
 
     with contextlib.ExitStack() as undo, torch.no_grad():
         if not patch_of(model):
+            for module in model.modules():  # It may be a part of a patched model, or have patched parts.
+                if call := module._compiled_call_impl:
+                    undo.callback(setattr, module, "_compiled_call_impl", call)
             patch(model)
             undo.callback(unpatch, model)
         _run(model, args, kwargs, compare)
@@ -74,6 +77,15 @@ def _badness(difference: Difference) -> tuple[float, float]:
     return difference.error / difference.limit, -difference.equal
 
 
+class _Detaching(torch.overrides.TorchFunctionMode):
+    """`deepcopy` refuses tensors that have a history, as a cache holds after a call outside `no_grad`."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **(kwargs or {}))
+
+
 def _run(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], watcher: Watcher | None) -> Any:
     """Call the model, and keep it from changing its arguments, its buffers and the random state."""
 
@@ -82,7 +94,8 @@ def _run(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], watcher:
             return leaf.detach().clone().requires_grad_(leaf.requires_grad)
         return leaf if callable(leaf) else copy.deepcopy(leaf)
 
-    args, kwargs = map_leaves(spare, [args, kwargs])
+    with _Detaching():
+        args, kwargs = map_leaves(spare, [args, kwargs])
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if model.training else []
     token = WATCHER.set(watcher)
     try:
