@@ -4,7 +4,7 @@ import diffusers
 import torch
 import torch.nn.functional as F
 import transformers
-from support import BF16, DEVICE, randn
+from support import BF16, DEVICE, FP32, randn
 from torch import nn
 
 SIZES = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -154,3 +154,23 @@ def build(kind, dtype=BF16):
         return language_model(kind, dtype), tokens
     torch.manual_seed(0)
     return ready(OTHERS[kind][0](), dtype), OTHERS[kind][1]
+
+
+class Block(nn.Module):
+    """Runs `body(self, x)`, with these layers at hand."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.linear, self.norm = body, nn.Linear(32, 32), nn.LayerNorm(32)
+        self.to(DEVICE)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def residual(self, x):
+    return self.norm(x + self.linear(x))
+
+
+def rows(*shape):
+    return randn(*(shape or (2, 5)), 32, dtype=FP32)

@@ -106,13 +106,16 @@ def uses_of_sizes(mesh):
     check_parts(mesh, fc.ada_rms_norm, [(4, 6, 8), (4, 1, 8), (8,)], 1, [Shard(1)])
     for count, expected in ((1, heads + whole), (2, heads * 2)):
         check_parts(mesh, lambda q, k: fc.rope(q, k, *tables), [(2, 3, 4, 8), (2, 3, count, 8)], 2, expected)
+    runs = fc.fuse(lambda x, lengths: torch.cat([run * (n + 2) for n, run in enumerate(x.split(lengths))]))
+    check_parts(mesh, lambda x: runs(x, [3, 5]), [(8, 8)], 0, whole)
     by_heads = fc.fuse(lambda q, cos, sin: fc.rope(q, None, cos, sin)[0] / q.shape[2])
     check_parts(mesh, lambda q: by_heads(q, *tables), [(2, 3, 4, 8)], 2, whole)
 
 
-def data_parallel(mesh):
-    model = torch.nn.Sequential(torch.nn.Linear(16, 64), fc.nn.RMSNorm(64), fc.nn.SwiGLU(), fc.nn.LayerNorm(32))
+def data_parallel(mesh, layers, is_patched):
+    model = torch.nn.Sequential(*layers)
     x, ddp, fsdp = torch.randn(2, 5, 16), copy.deepcopy(model), copy.deepcopy(model)
+    reports = [fc.patch(each) for each in (ddp, fsdp) if is_patched]
     fully_shard(fsdp[1], mesh=mesh)
     for wrapped in (torch.nn.parallel.DistributedDataParallel(ddp), fully_shard(fsdp, mesh=mesh)):
         wrapped(x[dist.get_rank()]).sin().mean().backward()
@@ -120,6 +123,16 @@ def data_parallel(mesh):
     expected = [parameter.grad for parameter in model.parameters()]
     assert_agrees([parameter.grad for parameter in ddp.parameters()], expected)
     assert_agrees([parameter.grad.full_tensor() for parameter in fsdp.parameters()], expected)
+    assert all(report.fused.total() == 2 for report in reports), reports
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = torch.nn.Linear(16, 16), torch.nn.LayerNorm(16)
+
+    def forward(self, x):
+        return self.norm(x + self.linear(x))
 
 
 def work(rank, store):
@@ -133,7 +146,8 @@ def work(rank, store):
         torch.manual_seed(0)
         dtensors(mesh)
         uses_of_sizes(mesh)
-        data_parallel(mesh)
+        data_parallel(mesh, [torch.nn.Linear(16, 64), fc.nn.RMSNorm(64), fc.nn.SwiGLU(), fc.nn.LayerNorm(32)], False)
+        data_parallel(mesh, [Block(), Block()], True)
         kernels.install(pytest.MonkeyPatch())
     assert len(kernels.loaded) > 10
     dist.destroy_process_group()

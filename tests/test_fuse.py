@@ -313,3 +313,22 @@ def test_threads_trace_at_once():
         set(found) == {fc.explain(fc.layer_norm, torch.empty(2, width)).source} for width, found in sources.items()
     )
     assert len(sources) == 4
+
+
+def test_runs_of_rows_get_sections_of_their_own(kernels):
+    @fc.fuse
+    def by_runs(x, r, w, lengths):
+        runs = fc.rms_norm(h := x + r).split(lengths)
+        return torch.cat([run * weight for run, weight in zip(runs, w)]), h
+
+    for lengths in ([3, 4, 5], [0, 1, 9], [70, 0, 2]):
+        check(by_runs, randn(sum(lengths), 64), randn(sum(lengths), 64), randn(3, 64), lengths)
+    (kernel,) = {kernel.source for kernel in kernels}
+    assert kernel.count("tl.load(x_ptr") == 3 and "other=" not in kernel
+
+
+def test_a_gradient_that_only_passes_through_is_not_copied(kernels):
+    x, residual, gradient = randn(3, 8).requires_grad_(), randn(3, 8).requires_grad_(), randn(3, 8)
+    found = torch.autograd.grad(fc.add_residual(x, residual, alpha=0.5), [x, residual], gradient)
+    assert_same(found, [gradient / 2, gradient])
+    assert found[1].data_ptr() == gradient.data_ptr() and kernels[-1].source.count("tl.store") == 1

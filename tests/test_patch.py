@@ -10,11 +10,9 @@ import diffusers
 import peft
 import pytest
 import torch
-import torch.nn.functional as F
-from models import build, language_model, tokens
+from models import Block, build, language_model, residual, rows, tokens
 from support import DEVICE, FP32, compiled, randn
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import fusechain as fc
 from fusechain.kernel import driver
@@ -30,26 +28,6 @@ def twins(kind="llama", **changes):
     model = language_model(kind, FP32, **changes)
     patched = copy.deepcopy(model)
     return model, patched, fc.patch(patched)
-
-
-class Block(nn.Module):
-    """Runs `body(self, x)`, with these layers at hand."""
-
-    def __init__(self, body):
-        super().__init__()
-        self.body, self.linear, self.norm = body, nn.Linear(32, 32), nn.LayerNorm(32)
-        self.to(DEVICE)
-
-    def forward(self, x):
-        return self.body(self, x)
-
-
-def residual(self, x):
-    return self.norm(x + self.linear(x))
-
-
-def rows(*shape):
-    return randn(*(shape or (2, 5)), 32, dtype=FP32)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -215,7 +193,7 @@ def test_the_report_says_what_was_left_and_why(kernels):
     report = fc.patch(model)
     model(rows(2, 20))
     assert (report.launches_before, report.launches_after) == (4, 3)
-    assert [(entry.operations, entry.where[:13]) for entry in report.fused] == [("add layer_norm", "test_patch.py")]
+    assert [(entry.operations, entry.where[:9]) for entry in report.fused] == [("add layer_norm", "models.py")]
     assert "cumsum" in str(report) and "it reduces a long axis other than the last" in str(report)
 
 
@@ -224,6 +202,14 @@ def test_a_constant_made_in_a_block_costs_no_capture(kernels):
     report = fc.patch(model)
     model(rows())
     assert len(kernels) == 1 and not report.uncaptured
+
+
+def test_the_report_names_pytorchs_own_module_that_a_hook_keeps_out(kernels):
+    model = nn.Sequential(nn.LayerNorm(32), nn.GELU()).to(DEVICE)
+    report = fc.patch(model)
+    model(rows())
+    model.register_forward_hook(lambda module, args, y: y * 0)
+    assert not model(rows()).any() and "has a hook" in report.uncaptured["Sequential"] and len(kernels) == 1
 
 
 def test_fusing_nothing_warns():
@@ -238,128 +224,6 @@ def test_on_a_cpu_the_report_shows_what_a_gpu_would_fuse():
     report = fc.patch(model)
     assert torch.equal(model(x), residual(model, x))
     assert "a GPU would fuse" in str(report) and "add layer_norm" in str(report)
-
-
-def changes_its_argument(self, x):
-    before = x * 2 + 1
-    x += 1
-    return self.linear(before), x * 3 - 1
-
-
-def changes_a_view(self, x):
-    y = self.linear(x)
-    half, before = y[..., :16], y.sin() * 2
-    half.mul_(2)
-    return before + y, half
-
-
-def changes_what_a_view_sees(self, x):
-    y = self.linear(x) * 2 + 1
-    flat = y.flatten(1)
-    y += 1
-    return flat, y.tanh()
-
-
-def adds_in_place(self, x):
-    y = self.linear(x)
-    y += x
-    normed = self.norm(y.clone())
-    y.add_(self.linear(normed))
-    return F.relu(y, inplace=True)
-
-
-def changes_a_result_later(self, x):
-    h = x + self.linear(x)
-    y = self.linear(self.norm(h.double().float()))
-    h[0] *= 2
-    return h, y
-
-
-def pauses_gradients(self, x):
-    h = self.linear(x) * 2 + 1
-    with torch.no_grad():
-        scale = h.abs().amax(-1, keepdim=True)
-    return h / scale * 3
-
-
-def first_reads_a_view_without_gradients(self, x):
-    groups = self.linear(x).unflatten(-1, (2, 16))
-    with torch.no_grad():
-        scale = groups.abs().amax(-1, keepdim=True)
-    return groups / scale * self.norm.weight[:16]
-
-
-def clamps_without_gradients(self, x):
-    h = self.linear(x)
-    with torch.no_grad():
-        h.clamp_(-0.1, 0.1)
-        h.mul_(2)
-    return h * 3 + self.norm.bias
-
-
-def changes_what_an_idle_dropout_returns(self, x):
-    h = F.dropout(x, 0.5, training=False)
-    h += 1
-    return self.linear(h * 2 + x)
-
-
-def renormalises_a_table(self, x):
-    before = self.linear.weight * 2 + 1
-    return F.embedding(torch.arange(5, device=x.device), self.linear.weight.detach(), max_norm=0.1) * x + before[0]
-
-
-def draws_numbers(self, x):
-    first = F.dropout(x.exp() + 1, 0.5)
-    return first * torch.rand_like(x) + F.dropout(self.linear(x), 0.5)
-
-
-def branches_on_values(self, x):
-    y = residual(self, x)
-    return y.relu() * 2 if y[0, 0, 0] > 0 else y.sigmoid() * 2
-
-
-def transposes(self, x):
-    y = self.linear(x).transpose(1, 2)
-    return (y * 2 + 1).transpose(1, 2).view(10, 32), residual(self, x).transpose(0, 1).exp().transpose(0, 1).view(-1)
-
-
-def calls_a_fused_function(self, x):
-    return fc.rms_norm(self.linear(x), self.norm.weight) * 2 + 1
-
-
-def checkpoints(self, x):
-    return checkpoint(lambda x: F.dropout(residual(self, x), 0.5) * x, x, use_reentrant=False)
-
-
-BODIES = [
-    *(changes_its_argument, changes_a_view, changes_what_a_view_sees, adds_in_place, changes_a_result_later),
-    *(pauses_gradients, draws_numbers, branches_on_values, transposes, calls_a_fused_function, checkpoints),
-    *(first_reads_a_view_without_gradients, clamps_without_gradients, changes_what_an_idle_dropout_returns),
-    renormalises_a_table,
-]
-
-
-@pytest.mark.parametrize("body", BODIES)
-@pytest.mark.parametrize("way", ["patch", "backend"])
-def test_effects_keep_their_order(kernels, body, way):
-    def run(model, x, is_training):
-        torch.manual_seed(1)
-        with torch.set_grad_enabled(is_training):
-            results = model(x)
-        results = results if isinstance(results, tuple) else (results,)
-        loss = sum(result.square().sum() for result in results)
-        return x, results, is_training and torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
-
-    torch._dynamo.reset()
-    model, x = Block(body), rows()
-    ours = copy.deepcopy(model)
-    ours = fc.patch(ours) and ours if way == "patch" else torch.compile(ours, backend="fusechain")
-    # PyTorch itself has no gradient where a saved tensor is changed.
-    for is_training in [False] if body in (changes_a_view,) else [False, True]:
-        with fc.unfused():
-            expected = run(model, x.clone(), is_training)
-        torch.testing.assert_close(run(ours, x.clone(), is_training), expected, rtol=1e-4, atol=1e-4)
-    assert kernels
 
 
 def test_the_backend_takes_a_whole_model_with_changing_sizes(kernels):

@@ -127,3 +127,23 @@ def test_hopper_code_has_wide_loads_and_no_spills(name, tmp_path):
     assert args[0].shape[-1] % 8 or re.search(r"ld\.global[\w.:]*\.v[24]\.b32", kernel.asm["ptx"])
     # Fusing a product into a sum would drop a rounding.
     assert not re.search(r"\b(mul|add)\.f32", kernel.asm["ptx"])
+
+
+def test_threads_lie_along_the_columns_of_narrow_misaligned_rows():
+    (kernel,) = fc.explain(fc.bias_gelu, empty(65, 65)[:, 1:], empty(64)).compile()
+    assert set(re.findall(r"order = \[\d, \d\]", kernel.asm["ttgir"])) == {"order = [1, 0]"}
+
+
+def test_heads_with_gaps_between_them_keep_wide_loads():
+    q = empty(9, 16, 192)[..., :128]
+    (kernel,) = fc.explain(fc.rope, q, None, *empty(2, 9, 64, dtype=FP32)).compile()
+    assert not re.search(r"ld\.global[\w.:]*\.b16", kernel.asm["ptx"])
+
+
+def test_no_sum_of_shares_takes_them_one_by_one():
+    args = empty(9, 64), empty(64), empty(64)
+    traced = trace(fc.layer_norm.fused.function, args, {}, args[0].device)
+    chain, *_ = gradient.backward(traced.chain, traced.chain.inputs, traced.chain.outputs, ())
+    operands = [args[0] if node.ndim == 2 else args[1] for node in chain.inputs]
+    sums = build(chain, operands, traced.values, Target.named("sm_90"), {}).kernels[1]
+    assert re.findall(r"tl.range\(0, \w+, (\d+)\)", sums.source) == ["256", "256"]

@@ -58,7 +58,8 @@ def opaque_functions(modules: Iterable[Module], states: Iterable[type]) -> Itera
         if isinstance(forward := vars(module).get("forward"), functools.partial):
             calls.append((forward, "another library has taken over the module's forward"))
     for owner in (owner for kind in states for owner in kind.__mro__):
-        calls += [(method, "its object keeps state for each layer") for method in vars(owner).values()]
+        methods = [method for name, method in vars(owner).items() if not name.startswith(("__getattr", "__setattr"))]
+        calls += [(method, "its object keeps state for each layer") for method in methods]
     for call, reason in calls:
         while not isinstance(call, types.FunctionType) and (inner := _inner(call)):
             call = inner

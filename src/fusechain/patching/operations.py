@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ from .report import place
 
 _PRODUCTS = re.compile(r"linear|matmul|einsum|(_grouped_|grouped_|_scaled_|add|badd)?b?mm|conv.*|.*attention.*")
 _QUIET = re.compile(r"(batch|instance)_norm|embedding")  # These may change an operand: statistics, or by `max_norm`.
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _PYTHON = ("_operator", "builtins", "math")
 
 
@@ -62,7 +64,8 @@ def name_of(node: fx.Node) -> str:
 def places_of(node: fx.Node) -> list[str]:
     """The lines of the model that led to it, outermost first."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    return [place(file, line) for file, line in frames if not file.startswith(torch.__path__[0] + "/")] or ["torch.nn"]
+    own = [(file, line) for file, line in frames if not file.startswith(_LIBRARIES)]
+    return [place(*frame) for frame in own or frames[-1:]] or ["an unknown line"]
 
 
 def storages_of(node: fx.Node) -> set[Any]:

@@ -139,6 +139,10 @@ class _Call:
             return module._call_impl(*args, **kwargs)
         capture = self.owner.captures[any(self._hooks)]
         if self._inlined:
+            if any(hook_tables(module)):
+                self.owner.report.uncaptured[type(module).__name__] = (
+                    "it is one of PyTorch's own modules, and has a hook"
+                )
             return capture.run(self._inlined, (module, *args), kwargs)
         return capture.run(module._call_impl, args, kwargs)
 
