@@ -322,3 +322,14 @@ def test_magihumans_split_and_cat(kernels):
     for lengths in ([4, 2, 3], [2, 6, 5]):
         check(norm, randn(sum(lengths), 40), randn(120), lengths)
     assert len(norm.fused.plans.recent) == 1
+
+
+def test_an_outer_product():
+    check(fc.fuse(lambda a, b: torch.outer(a, b)), randn(5), randn(24), exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP32])
+def test_a_cast_to_contiguous_memory_has_pytorchs_strides(dtype):
+    function = fc.fuse(lambda x: x.to(dtype, memory_format=torch.contiguous_format) * 2)
+    x = randn(3, 5, 24).transpose(0, 1)
+    assert check(function, x, exact=True).stride() == eager(function, x).stride()
