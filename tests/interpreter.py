@@ -8,6 +8,7 @@ import contextlib
 import functools
 import sys
 
+import greenlet
 import numpy as np
 import pytest
 import torch
@@ -70,6 +71,8 @@ def _assembly(text, constraints, operands, dtype, *unused):
         "e5m2x2": lambda x: x.to(tl.float8e5).to(dtype, bitcast=True),
         "f16x2": lambda x: x.to(dtype),
         "trap": lambda: None,
+        "mbarrier.init": lambda: None,
+        "st.async": _exchange,
         "prefetch": _prefetch,
         "ex2": tl.exp2,
         "rsqrt": tl.rsqrt,
@@ -82,6 +85,27 @@ def _prefetch(start, length, is_there):
     """Load the first and the last whole 16 bytes, so that the bounds are checked."""
     for offset in (15, length - 1):
         tl.load((start + offset).to(tl.pointer_type(tl.int8)), mask=is_there != 0)
+
+
+def _exchange(value, ranks, programs):
+    values = np.array(greenlet.getcurrent().parent.switch(value.handle.data.item()), value.handle.data.dtype)
+    assert len(values) == programs.handle.data.item()
+    return tl.tensor(TensorHandle(values[ranks.handle.data], value.dtype), tl.block_type(value.dtype, [ranks.numel]))
+
+
+def _run_cluster(run, programs):
+    """Each program runs until it has a value to exchange, or ends. All must do the same."""
+    members, message = (
+        {program: greenlet.greenlet(np.errstate(all="ignore")(lambda _: run())) for program in programs},
+        None,
+    )
+    while not any(member.dead for member in members.values()):
+        sent = {}
+        for program in reversed(programs):
+            interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+            sent[program] = members[program].switch(message)
+        message = [sent[program] for program in programs]
+    assert all(member.dead for member in members.values()), "a program waits for one that has ended"
 
 
 def _fma(self, a, b, c):
@@ -143,18 +167,17 @@ class Interpreter:
             )
         return self.loaded[key]
 
-    def _run(self, kernel, function, programs, y, z, stream, unused, *values):
+    def _run(self, kernel, function, clusters, y, z, stream, unused, *values):
         tensors = [item for item in _plan_frame().f_locals.values() if isinstance(item, torch.Tensor)]
         self._allowed = [(t.data_ptr(), t.data_ptr() + _span(t)) for t in tensors if t.numel()]
-        with _language(function), np.errstate(all="ignore"):
+        with _language(function):
             arguments = [
                 _argument(parameter, value) for parameter, value in zip(kernel.parameters, values, strict=True)
             ]
-            interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
+            interpreter.interpreter_builder.set_grid_dim(clusters * kernel.cluster, 1, 1)
             # Backwards, since a GPU promises no order.
-            for program in reversed(range(programs)):
-                interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
-                function.fn(*arguments)
+            for first in reversed(range(0, clusters * kernel.cluster, kernel.cluster)):
+                _run_cluster(functools.partial(function.fn, *arguments), range(first, first + kernel.cluster))
 
 
 def _span(tensor):

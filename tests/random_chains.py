@@ -15,7 +15,7 @@ from support import DEVICE, E4M3, E5M2, FLOATS, FP32
 import fusechain as fc
 
 WIDTHS = [1, 2, 3, 8, 12, 30, 64, 80, 96, 128, 200, 384, 769, 1024]
-WIDE = [2880, 4096, 5126, 8199, 36864]  # These are slow to compile and to interpret, and the last is looped over.
+WIDE = [2880, 13652, 5126, 8199, 36864]  # These are slow to compile and to interpret.
 MOST_ELEMENTS = 20000
 TABLE_ROWS = 3
 

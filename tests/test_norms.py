@@ -36,7 +36,7 @@ def test_norms_are_their_formulas(dtype, width):
     check_formula(fc.l2_norm, lambda x: x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt(), x)
 
 
-@pytest.mark.parametrize("width", [1, 2, 3, 768, 770, 771, 5124, 5125, 5126, 8192, 8199, 13652, 32768, 40001, 262144])
+@pytest.mark.parametrize("width", [1, 2, 3, 768, 770, 771, 5124, 5125, 5126, 8192, 8199, 12288])
 def test_any_width(width):
     x, r, w = randn(3, width), randn(3, width), randn(width)
     check(fc.add_layer_norm, x, r, w, w, input_bias=w, quant=torch.int8)

@@ -156,7 +156,7 @@ DIFFERENTIABLE = {
     "qk_norm_rope": lambda x, r, w, m: fc.qk_norm_rope(heads(x), heads(r), w[:32], w[32:64], *tables(5)),
 }
 # The wide rows span several warps, which the interpreter doesn't have.
-WIDTHS = [pytest.param(96, id="narrow"), pytest.param(2176, id="wide", marks=needs_gpu)]
+WIDTHS = [96, *(pytest.param(width, marks=needs_gpu) for width in (2176, 13696))]
 
 
 def operands(width):

@@ -14,7 +14,7 @@ from random_chains import ACROSS_ROWS, POINTWISE, Operands, draw_chain, draw_sha
 from support import FP32, eager, numbers, tensors
 
 import fusechain as fc
-from fusechain.kernel import build
+from fusechain.kernel import build, tiler
 
 COUNT = int(os.environ.get("FUSECHAIN_RANDOM_CHAINS", 40))
 # On a GPU these meet fp8 casts of equal values, a reduction of a turned tile, and a pipeline of broadcast rows.
@@ -50,6 +50,7 @@ def with_a_random_chain(compare, seed, kernels, monkeypatch):
         return program
 
     monkeypatch.setattr(build, "build", short_build)
+    monkeypatch.setattr(tiler, "CLUSTER", 1 if seed % 4 == 1 else tiler.CLUSTER)  # As on a GPU that has none.
     shape = draw_shape(rng)
     for _ in range(10):
         print(shape, chain := draw_chain(rng, shape))
@@ -91,7 +92,7 @@ def compare_results(chain, shape, seed, rng, kernels):
                 assert "partly overlaps" in str(refusal)
             else:  # Only other rows, or a later pass of a loop, can need the old values.
                 assert "is changed in place while" in str(refusal) and chain.names - set(POINTWISE)
-                assert chain.names & set(ACROSS_ROWS) or "tl.range" in kernels[-1].source
+                assert chain.names & set(ACROSS_ROWS) or re.search(r"tl\.range|cluster", kernels[-1].source)
         expected = eager(call, theirs)
         assert len(kernels) == before + 1
         assert_within(chain.error, [results[0], ours.memory], [expected[0], theirs.memory])

@@ -131,7 +131,14 @@ def test_hopper_code_has_wide_loads_and_no_spills(name, tmp_path):
 
 def test_threads_lie_along_the_columns_of_narrow_misaligned_rows():
     (kernel,) = fc.explain(fc.bias_gelu, empty(65, 65)[:, 1:], empty(64)).compile()
-    assert set(re.findall(r"order = \[\d, \d\]", kernel.asm["ttgir"])) == {"order = [1, 0]"}
+    orders = re.findall(r"order = \[([\d, ]+)\]", kernel.asm["ttgir"])
+    assert orders and all(int(order[0]) == order.count(",") for order in orders)
+
+
+def test_folded_rows_are_reduced_within_a_few_threads():
+    """This fails if a release of Triton deals out a tile's sides in another order."""
+    (kernel,) = fc.explain(fc.l2_norm, empty(9, 110)).compile()
+    assert kernel.asm["ptx"].count("shfl.sync") <= 8 and "bar.sync" not in kernel.asm["ptx"]
 
 
 def test_heads_with_gaps_between_them_keep_wide_loads():

@@ -22,11 +22,12 @@ from .parameters import Parameters
 from .program import NARROW_COUNT, Kernel, Program
 from .sections import Section, sections
 from .target import Target
-from .tiling import Tiling, tile
+from .tiler import tile
+from .tiling import Tiling, cluster_of
 
 # The functions in `steps.device` that a kernel may call.
 _CALLED = {name for step in STEPS.values() for name in re.findall(r"(?<![.\w])[a-z]\w+(?=[()])", step.triton or "")}
-_HELPERS = sorted(_CALLED - {"float"} | {"issue_loads", "prefetch", "reduce_tile"})
+_HELPERS = sorted(_CALLED - {"float"} | {"issue_loads", "join_cluster", "prefetch", "reduce_cluster", "reduce_tile"})
 
 
 def build(
@@ -49,7 +50,7 @@ def build(
         parameters = Parameters(code, layouts, names, torch.int32 if is_narrow else torch.int64)
         tilings = {}
         for tiler in tile(parts, layouts, target):
-            place_loads(tiler, target, is_alone=len(parts) == 1)
+            place_loads(tiler, target, is_alone=sum(bool(part.loads) for part in parts) == 1)
             tilings[tiler.section] = tiler.tiling
         kernels.append(_kernel(code.name(f"{name}_kernel"), tilings, code, parameters, target, chunks))
     narrow = tuple(count for count in counts if is_narrow and isinstance(count, Expr))
@@ -76,7 +77,7 @@ def _kernel(
         imports += ["", f"from fusechain.steps.device import {', '.join(helpers)}"]
     signature = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in used)}):"
     source, tiling = "\n".join([*imports, "", "", signature, body, ""]), next(iter(tilings.values()))
-    return Kernel(name, source, used, tiling.threads, tiling.registers, programs)
+    return Kernel(name, source, used, tiling.threads, tiling.registers, programs, cluster_of(tilings.values()))
 
 
 def _traffic(parts: Sequence[Section]) -> Size:

@@ -17,7 +17,7 @@ from .parameters import Parameters
 from .program import RESIDENT_PROGRAMS
 from .sections import Section
 from .target import Target
-from .tiling import Tiling
+from .tiling import Tiling, cluster_of
 
 
 def dispatch(
@@ -29,12 +29,12 @@ def dispatch(
 ) -> Size:
     """Write the kernel's body, define the `chunks` that it uses, and return its number of programs."""
 
-    def branches(program: str, counts: Sequence[Size]) -> Iterator[str]:
+    def branches(program: str, counts: Sequence[Size], has_surplus: bool = False) -> Iterator[str]:
         """Enter each branch in turn, and yield the program's number within it."""
         starts = expr.boundaries(counts)
         for place, (start, stop) in enumerate(itertools.pairwise(starts)):
             header = "else"
-            if place < len(counts) - 1:
+            if place < len(counts) - 1 or has_surplus:
                 header = f"{'elif' if place else 'if'} {program} < {parameters.count(stop, 'section_end')}"
             with code.block(header) if len(counts) > 1 else contextlib.nullcontext():
                 first = parameters.count(start, "section_end")
@@ -46,8 +46,9 @@ def dispatch(
 
     # Sections over the same rows take turns, so that the tables and the pages that they share are read once.
     teams: dict[Any, list[Section]] = {}
-    for section, tiling in tilings.items():
-        teams.setdefault(section if section.sums_rows else section.count(section.rows), []).append(section)
+    for section, tiling in sorted(tilings.items(), key=lambda item: -item[1].cluster):  # Clusters must stay whole.
+        is_apart = section.sums_rows or tiling.shared
+        teams.setdefault(section if is_apart else section.count(section.rows), []).append(section)
         chunks |= dict.fromkeys(_chunk_symbols(section), _chunks(section, tiling))
     turns = {key: _turn([tilings[section] for section in team]) for key, team in teams.items()}
     counts = [
@@ -56,8 +57,12 @@ def dispatch(
         else _programs(team[0], tilings[team[0]])
         for key, team in teams.items()
     ]
+    cluster = cluster_of(tilings.values())
+    if cluster > 1:
+        code.add("join_cluster()")
     first = code.assign("program", "tl.program_id(0)" + ".to(tl.int64)" * (parameters.count_type == torch.int64))
-    for program, (key, team) in zip(branches(first, counts), teams.items()):
+    has_surplus = any(tiling.cluster < cluster for tiling in tilings.values())
+    for program, (key, team) in zip(branches(first, counts, has_surplus), teams.items()):
         if len(team) == 1:
             emit(team[0], program)
             continue

@@ -20,7 +20,7 @@ from .target import Target
 
 @dataclass(frozen=True)
 class Loaded:
-    """Launch as ``run(programs, 1, 1, stream, *leading, *arguments)``."""
+    """Launch as ``run(clusters, 1, 1, stream, *leading, *arguments)``."""
 
     run: Callable[..., None]
     leading: tuple[Any, ...]
@@ -44,6 +44,12 @@ def target_of(device: torch.device) -> Target | None:
     if torch.version.hip:
         return Target.named(properties.gcnArchName.partition(":")[0])
     return Target.named(f"sm_{properties.major}{properties.minor}") if properties.major >= 8 else None
+
+
+@functools.cache
+def is_triton_3_6() -> bool:
+    """The oldest release that serves. Later ones launch kernels, and deal out tiles, in other ways."""
+    return bool(importlib.util.find_spec("triton")) and importlib.import_module("triton").__version__.startswith("3.6.")
 
 
 def job(kernel: Kernel, target: Target) -> Job:
@@ -110,26 +116,33 @@ def load(kernel: Kernel, target: Target, device: torch.device) -> Loaded:
             if key not in _loaded:
                 compiled = futures[0].result()
                 _loaded[key] = Loaded(
-                    *_launcher(compiled, target), _resident(compiled, kernel.threads, device), compiled
+                    *_launcher(compiled, kernel, target), _resident(compiled, kernel, device), compiled
                 )
     return _loaded[key]
 
 
-def _launcher(compiled: Any, target: Target) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    import triton
-
+def _launcher(compiled: Any, kernel: Kernel, target: Target) -> tuple[Callable[..., None], tuple[Any, ...]]:
     run = compiled.run  # This loads the kernel, so it comes before `function`.
-    unhooked = (compiled.packed_metadata, None, None, None)
+    # Triton can't reduce across a cluster, so the kernel is compiled for one program, and only launched as a cluster.
+    warps, _, *others = compiled.packed_metadata
+    unhooked = ((warps, kernel.cluster, *others), None, None, None)
     # The Python around the C function costs 1.5 µs, to allocate scratch memory that these kernels don't have.
-    is_known = triton.__version__.startswith("3.6.") and target.backend == "cuda"
-    if is_known and not (run.global_scratch_size or run.profile_scratch_size):
+    if is_triton_3_6() and target.backend == "cuda" and not (run.global_scratch_size or run.profile_scratch_size):
         return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *unhooked)
     return run, (compiled.function, *unhooked)
 
 
-def _resident(compiled: Any, threads: int, device: torch.device) -> int:
-    gpu = torch.cuda.get_device_properties(device)
-    registers = -(-max(compiled.n_regs, 1) // 8) * 8 * threads  # They are handed out in eights.
-    shared = compiled.metadata.shared + 1024  # The driver keeps 1 KiB for each program.
-    limits = (65536 // registers, gpu.shared_memory_per_multiprocessor // shared, 1024 // threads)
-    return gpu.multi_processor_count * max(min(limits), 1)
+def _resident(compiled: Any, kernel: Kernel, device: torch.device) -> int:
+    import triton
+
+    gpu, shared = torch.cuda.get_device_properties(device), compiled.metadata.shared
+    registers = -(-max(compiled.n_regs, 1) // 8) * 8 * kernel.threads  # They are handed out in eights.
+    # The driver keeps 1 KiB of shared memory for each program.
+    limits = (65536 // registers, gpu.shared_memory_per_multiprocessor // (shared + 1024), 1024 // kernel.threads)
+    each = max(min(limits), 1)
+    if kernel.cluster == 1:
+        return gpu.multi_processor_count * each
+    # Clusters leave some processors out. Triton's query takes no thread count, so shared memory stands for the limits.
+    shared = max(shared, gpu.shared_memory_per_multiprocessor // (each + 1))
+    query = triton.runtime.driver.active.utils.cuOccupancyMaxActiveClusters
+    return query(compiled.function, shared, kernel.cluster) * kernel.cluster

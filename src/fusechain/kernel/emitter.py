@@ -9,34 +9,31 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..graph.chain import topological
 from ..steps.reductions import COMBINE, neutral
 from .parameters import type_name
 from .statements import Statements, literal
-from .tile import ROWS
+from .tile import ROWS, Sides
 from .tiling import outermost_first
 from .values import Axis, Value, Write, choices
 
 
 @dataclass(frozen=True, eq=False)
 class Accumulate:
-    """Join `value`, wherever it lies within `over`, into the variable `name`."""
+    """Join `value` into the variable `name`, which spans `axes` and is later reduced along `over`."""
 
     name: str
     op: str
     value: Value
+    axes: frozenset[Axis]
     over: frozenset[Axis]
 
     @property
     def operands(self) -> tuple[Value, ...]:
         return (self.value,)
-
-    @property
-    def axes(self) -> frozenset[Axis]:
-        return self.value.axes | self.over
 
 
 Sink = Write | Accumulate
@@ -50,10 +47,10 @@ class Emitter(Statements):
         self._passes = Counter[Axis]()
         first = section.streamed_loads if tiling.late_tables else section.loads
         self._early = set(topological(load for load in first if not load.reductions))
-        starts = {}
-        for axis in reversed(tiling.spread):
-            starts[axis] = _times(f"{program} % {tiling.steps(axis)}", self.block(axis))
-            program = code.assign("program", f"{program} // {tiling.steps(axis)}")
+        self._parts = {}
+        for axis, count in reversed(tiling.spread.items()):
+            self._parts[axis] = code.assign("part", f"{program} % {count}")
+            program = code.assign("program", f"{program} // {count}")
         if section.sums_rows:
             chunk = code.assign("chunk", f"{program} % {chunks}") if section.groups else program
             self.names |= {value: chunk for value in section.values if value.op == "chunk"}
@@ -63,7 +60,7 @@ class Emitter(Statements):
         elif section.rows:
             self.bind_rows(_times(program, tiling.rows))
         for axis in outermost_first(set(tiling.blocks) - self._loops):
-            self.bind(axis, starts.get(axis))
+            self.bind(axis, self._start(axis))
         if self.target.is_hopper_or_later:
             code.add("tl.extra.cuda.gdc_wait()  # The kernel before this one may still be running.")
         if tiling.ahead and not section.sums_rows:
@@ -72,6 +69,10 @@ class Emitter(Statements):
         self._sum_rows() if section.sums_rows else self._block(section.writes, set())
         if self.target.is_hopper_or_later:
             code.add("tl.extra.cuda.gdc_launch_dependents()")
+
+    def _start(self, axis: Axis) -> list[str]:
+        step = self.tiling.run if axis is self.tiling.shared else self.tiling.blocks[axis]
+        return [_times(self._parts[axis], step)] if axis in self._parts else []
 
     def _prefetch(self, first: str) -> None:
         """Bring the tile from the row `first` on into the L2 cache."""
@@ -82,6 +83,9 @@ class Emitter(Statements):
             self.bind_outer(self.section.rows, row, "later_row")
             for buffer, (start, length) in self.section.streamed_spans.items():
                 pointer = " + ".join([self.parameters.pointer(buffer), *self.terms(start, (ROWS,))])
+                length //= self.tiling.cluster
+                if self.tiling.shared:
+                    pointer += f" + {self._parts[self.tiling.shared]} * {length}"
                 if (size := length * buffer.dtype.itemsize) >= 16:  # It moves only whole runs of 16 bytes.
                     self.code.add(f"prefetch({pointer}, {size}, {row} < {self.row_count})")
         self.names, self.counters = outside
@@ -91,10 +95,10 @@ class Emitter(Statements):
         # The total for a row too wide for registers builds up in memory.
         in_memory = [write for write in totals if self._loops_of(write.address)]
         self._block([write.cleared() for write in in_memory], set())
-        held = {write: self._accumulator("sum", write.value, write.axes) for write in totals if write not in in_memory}
+        held = {w: self._accumulator("sum", w.value, w.axes, w.summed) for w in totals if w not in in_memory}
         self._block([held.get(write, write) for write in self.section.writes], set())
         for write, total in held.items():
-            self.store(write, self.reduced("sum", total.name, self.sides(total.axes), self.own(write.summed)))
+            self.store(write, self.reduced("sum", total.name, self._kept(total.axes), self.own(write.summed)))
 
     def _loops_of(self, item: Value | Sink) -> set[Axis]:
         return self.own(item.axes) & self._loops
@@ -138,7 +142,10 @@ class Emitter(Statements):
         self.store_all(stores)
         for sink in sinks:
             if isinstance(sink, Accumulate):
-                text, _ = self.padded(sink.op, sink.value, sink.over)
+                sides = self.sides(sink.axes)
+                text = self.padded(sink.op, sink.value, sides, sink.over)
+                if self._kept(sink.axes) != sides:
+                    text = self.reduced(sink.op, text, sides, [ROWS])
                 self.code.add(f"{sink.name} = {COMBINE[sink.op].text(sink.name, text)}")
             elif sink.summed:
                 self.add_in_memory(sink)
@@ -168,26 +175,32 @@ class Emitter(Statements):
                 yield
         else:
             self._passes[axis] += 1
-            extent = self.parameters.count(axis.extent, "terms")
-            with self.code.block(f"for {start} in tl.range(0, {extent}, {self.block(axis)})"):
+            extent, stride = self.parameters.count(axis.extent, "terms"), self.tiling.stride(axis)
+            with self.code.block(f"for {start} in tl.range(0, {extent}, {stride})"):
                 if axis.is_inner and self._passes[axis] % 2 == 0:  # Go backwards, from where the cache is warmest.
-                    start = f"({(self.tiling.steps(axis) - 1) * self.block(axis)} - {start})"
-                self.bind(axis, start)
+                    start = f"({(int(extent) - 1) // stride * stride} - {start})"
+                self.bind(axis, [start, *self._start(axis)])
                 yield
         self.names, self.coordinates, self.masks = outside
 
-    def _accumulator(self, op: str, value: Value, over: frozenset[Axis]) -> Accumulate:
-        shape, start = self.shape(self.sides(value.axes | over)), literal(neutral(op, value.dtype))
+    def _kept(self, axes: frozenset[Axis]) -> Sides:
+        """The sides of a running total. Rows that lie in one thread are added up at once, to save registers."""
+        sides = self.sides(axes)
+        is_in_thread = len(sides) == 2 and self.block(sides[1]) >= self.tiling.threads * self.vector(sides)
+        return sides[1:] if is_in_thread and sides[0] is ROWS else sides
+
+    def _accumulator(self, op: str, value: Value, axes: frozenset[Axis], over: Collection[Axis]) -> Accumulate:
+        shape, start = self.shape(self._kept(axes | {*over})), literal(neutral(op, value.dtype))
         name = self.code.assign("running", f"tl.full({shape}, {start}, {type_name(value.dtype)})")
-        return Accumulate(name, op, value, over)
+        return Accumulate(name, op, value, axes | {*over}, frozenset(over))
 
     def _looped_reductions(self, values: Sequence[Value], entered: set[Axis]) -> None:
-        totals = [self._accumulator(value.op, value.operands[0], frozenset(value.reduced)) for value in values]
+        totals = [self._accumulator(value.op, value.operands[0], value.axes, value.reduced) for value in values]
         outside, self.eviction = self.eviction, "last"
         self._block(totals, entered - set(values[0].reduced))
         self.eviction = outside
         for value, total in zip(values, totals):
-            text = self.reduced(value.op, total.name, self.sides(total.axes), value.reduced)
+            text = self.reduced(value.op, total.name, self._kept(total.axes), value.reduced)
             self.names[value] = self.code.assign(value.op, text)
 
 

@@ -8,21 +8,21 @@ from __future__ import annotations
 from collections import Counter
 
 from .target import Target
-from .tiling import Tiler
+from .tiler import Tiler
 from .values import Address, Value, Write
 
 PREFETCHED_BYTES = 4 * 2**20  # From 3 to 5 MB serve alike. More is evicted before its turn.
 
 
 def place_loads(tiler: Tiler, target: Target, *, is_alone: bool) -> None:
-    """Complete the tiling of a section, which may be `is_alone` in its launch."""
+    """Complete the tiling of a section. It `is_alone` if no other in its launch loads anything."""
     tiling, section = tiler.tiling, tiler.section
     loads, streamed = section.loads, section.streamed_loads
     # Past the limit, a processor could hold only one program.
     registers = sum(tiling.filled(load.axes) * tiler.load_bytes(load) // 4 for load in loads)
     tiling.late_tables = registers > 24000
     waits = bool(tiler.reductions) and is_alone and target.is_hopper_or_later
-    if waits and section.rows and not tiling.spread:
+    if waits and section.rows and tiling.programs_per_row == tiling.cluster:
         tiling.ahead = _tiles_ahead(tiler)
     if tiling.looped:
         return
@@ -49,11 +49,11 @@ def _tiles_ahead(tiler: Tiler) -> int:
         is_pipelined = all(tiler.vector * buffer.dtype.itemsize >= 4 for buffer in spans)
         return int(tiler.is_wide_sum and not is_pipelined and not tiling.looped)
     row_bytes = sum(length * buffer.dtype.itemsize for buffer, (_, length) in spans.items())
-    is_wide = tiling.threads >= 256 and (tiler.width > 5120 or tiler.vector < 8)
+    is_wide = tiling.cluster > 1 or (tiling.threads >= 256 and (tiler.width > 5120 or tiler.vector < 8))
     # More tensors, or longer rows, keep memory busy as it is, and would crowd the cache.
-    is_light = 0 < len(spans) <= (1 if tiling.looped else 2) and row_bytes <= 2**17
+    is_light = 0 < len(spans) <= (1 if tiling.looped else 2) and row_bytes <= 2**17 * min(tiling.cluster, 2)
     is_wanted = is_light and tiling.rows == 1 and (is_wide or tiler.is_sparse)
-    return min(PREFETCHED_BYTES // row_bytes, 256) if is_wanted else 0
+    return min(PREFETCHED_BYTES // row_bytes, 64 if tiling.shared else 256) if is_wanted else 0
 
 
 def _held_values(tiler: Tiler) -> int:

@@ -32,11 +32,12 @@ class Kernel:
     threads: int
     registers: int | None
     programs: Size
+    cluster: int = 1  # How many neighbouring programs run together. Their number is rounded up to a multiple.
 
     @property
     def key(self) -> tuple[object, ...]:
         """Equal for kernels that compile to the same code."""
-        return self.source, self.threads, self.registers, *((p.type, p.divisor) for p in self.parameters)
+        return self.source, self.threads, self.registers, self.cluster, *((p.type, p.divisor) for p in self.parameters)
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,9 @@ class Statements(Tile):
         elif value.op == "index":
             self.names[value] = self.code.assign("index", _cast(self.sum_of(value.attrs[0], sides), torch.int64))
         elif value.reduced:
-            padded = self.padded(value.op, source[0], frozenset(value.reduced))
-            self.names[value] = self.code.assign(value.op, self.reduced(value.op, *padded, value.reduced))
+            sides = self.sides([*value.axes, *value.reduced])
+            padded = self.padded(value.op, source[0], sides, value.reduced)
+            self.names[value] = self.code.assign(value.op, self.reduced(value.op, padded, sides, value.reduced))
         elif value.op == "cast" and not self._rounds_slowly(value) and (line := self._own_line(*source)) is not None:
             name = self.names[value] = self.names[source[0]]
             head, _, text = self.code.lines[line].partition(f"{name} = ")
@@ -115,16 +116,25 @@ class Statements(Tile):
         text = self.at(value, sides)
         return text if self.sides(value.axes) == sides else f"tl.broadcast_to({text}, {self.shape(sides)})"
 
-    def padded(self, op: str, value: Value, over: frozenset[Axis]) -> tuple[str, Sides]:
-        """The value on all sides that it is reduced along, with the neutral element in their padding."""
-        sides = self.sides(value.axes | over)
+    def padded(self, op: str, value: Value, sides: Sides, over: Collection[Axis]) -> str:
+        """The value on all `sides`, with the neutral element in the padding of those that it is reduced `over`."""
         text, mask = self._broadcast(value, sides), self.mask(over, sides)
-        return f"tl.where({mask}, {text}, {literal(neutral(op, value.dtype))})" if mask else text, sides
+        return f"tl.where({mask}, {text}, {literal(neutral(op, value.dtype))})" if mask else text
 
     def reduced(self, op: str, text: str, sides: Sides, over: Collection[Axis]) -> str:
+        for fold in [self.folds[axis] for axis in self.ordered(over) if axis in self.folds]:
+            text, sides = STEPS[op].text(text, axis=sides.index(fold)), tuple(s for s in sides if s is not fold)
+        text = self._reduced_in_tile(op, text, sides, over)
+        return f'reduce_cluster({text}, "{op}", {self.tiling.cluster})' if self.tiling.shared in over else text
+
+    def _reduced_in_tile(self, op: str, text: str, sides: Sides, over: Collection[Axis]) -> str:
         places, vector = [n for n, side in enumerate(sides) if side in over], self.vector(sides)
         # Triton 3.6 reduces wrongly along lanes that aren't adjacent, so only a tile known to be row-major is reshaped.
-        if len(places) == len(sides) and (len(sides) == 1 or (len(sides) == 2 and self._is_row_major(sides))):
+        if (
+            len(places) == len(sides)
+            and not self.folds
+            and (len(sides) == 1 or (len(sides) == 2 and self._is_row_major(sides)))
+        ):
             size, warps = math.prod(self.shape(sides)), self.tiling.threads // self.target.warp_size
             if 1 < warps <= 16 and size >= self.tiling.threads * vector:
                 return f'reduce_tile({text}, "{op}", {warps}, {self.target.warp_size * vector})'
@@ -203,7 +213,8 @@ class Statements(Tile):
         self.code.add(f"tl.store({pointer}, {text}{f', mask={mask}' if mask else ''})")
 
     def add_in_memory(self, write: Write) -> None:
-        total = self.reduced("sum", *self.padded("sum", write.value, write.axes), self.own(write.summed))
+        sides = self.sides(write.axes)
+        total = self.reduced("sum", self.padded("sum", write.value, sides, write.summed), sides, self.own(write.summed))
         sides = self.sides(write.address.axes)
         self.code.add("tl.debug_barrier()  # Another thread may have stored the total so far.")
         mask = self.mask(write.address.axes, sides) or None

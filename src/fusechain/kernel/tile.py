@@ -10,6 +10,7 @@ from typing import Any
 from ..graph import expr
 from ..graph.code import Code
 from ..graph.expr import Size
+from .driver import is_triton_3_6
 from .parameters import Parameters
 from .sections import Section
 from .tiling import Tiling, outermost_first
@@ -28,18 +29,25 @@ class Tile:
         self.coordinates: dict[tuple[Axis, bool], str] = {}
         self.counters: dict[Axis, str] = {}  # For an outer axis, the count through it and those outside it.
         self.masks: dict[tuple[Axis, bool], str] = {}
+        self.folds = {axis: Axis(count) for axis, count in tiling.folds.items()}  # The side that each one adds.
+        self.blocks = {axis: block // tiling.folds.get(axis, 1) for axis, block in tiling.blocks.items()}
+        self.blocks |= {ROWS: tiling.rows} | {self.folds[axis]: count for axis, count in tiling.folds.items()}
 
     def own(self, axes: Iterable[Axis]) -> set[Axis]:
         return {ROWS if axis in self.section.rows else axis for axis in axes}
 
     def block(self, axis: Axis) -> int:
-        return self.tiling.rows if axis is ROWS else self.tiling.blocks.get(axis, 1)
+        return self.blocks.get(axis, 1)
 
     def ordered(self, axes: Iterable[Axis]) -> list[Axis]:
         return sorted(outermost_first(axes), key=lambda axis: axis is not ROWS)
 
     def sides(self, axes: Iterable[Axis]) -> Sides:
-        return tuple(self.ordered(axis for axis in self.own(axes) if self.block(axis) > 1))
+        own = self.ordered(axis for axis in self.own(axes) if self.block(axis) > 1)
+        folds = [self.folds[axis] for axis in own if axis in self.folds]
+        # A fold stays within a thread if it is dealt last. Triton deals the last side first, then 3.6 goes on from the
+        # first side, and later releases go on backwards.
+        return (*own[:-1], *folds, *own[-1:]) if is_triton_3_6() else (*folds, *own)
 
     def vector(self, sides: Sides) -> int:
         return self.tiling.vectors.get(sides[-1], 1) if sides else 1
@@ -60,20 +68,26 @@ class Tile:
     def at(self, value: Value, sides: Sides) -> str:
         return self.aligned(self.names[value], self.sides(value.axes), sides)
 
-    def bind(self, axis: Axis, start: str | None) -> None:
+    def bind(self, axis: Axis, start: list[str]) -> None:
         """Define the coordinates of a block of an axis other than the rows."""
         block, wanted = self.block(axis), "col" if axis.rank == 0 else "group"
         extent = self.parameters.count(axis.extent, "terms")
         for doubled in (False, True) if block > 1 and axis.is_inner else (False,):
             factor = 1 + doubled
-            terms = [f"{start} * 2" if doubled else start] if start else []
-            text = " + ".join([*terms, *([f"tl.arange(0, {block * factor})"] if block > 1 else [])])
+            terms = [f"{term} * 2" if doubled else term for term in start]
+            places = f"tl.arange(0, {block * factor})"
+            if axis is self.tiling.shared and self.tiling.run < block:
+                run, places = self.tiling.run * factor, self.code.assign("place", places)
+                places = f"{places} // {run} * {run * self.tiling.cluster} + {places} % {run}"
+            text = " + ".join([*terms, *([places] if block > 1 else [])])
             if self._needs_cap(axis, factor):
                 count = self.tiling.vectors[axis] * factor
                 # With no contiguity at all, Triton would lay the threads along the rows.
                 text = f"tl.max_contiguous({text}, {count})" if count > 1 else f"tl.multiple_of({text}, 1)"
+            if axis in self.folds:
+                text = f"{text} + tl.arange(0, {self.tiling.folds[axis]})[:, None] * {block * factor}"
             name = self.coordinates[axis, doubled] = self.code.assign("paired_col" if doubled else wanted, text)
-            if not isinstance(axis.extent, int) or axis.extent % block:
+            if not isinstance(axis.extent, int) or axis.extent % self.tiling.stride(axis):
                 limit = int(extent) * 2 if doubled else extent
                 self.masks[axis, doubled] = self.code.assign(f"{name}_ok", f"{name} < {limit}")
         self.names[axis] = self.coordinates[axis, False]
@@ -116,7 +130,7 @@ class Tile:
         terms = []
         for value, coefficient in sorted(index.terms, key=lambda term: self._inwardness(term[0])):
             if value is doubled:
-                terms.append(self.aligned(self.coordinates[value, True], (value,), sides))
+                terms.append(self.aligned(self.coordinates[value, True], self.sides([value]), sides))
             elif text := texts[value] if value in texts else self.at(value, sides):
                 wide = ".to(tl.int64)" if self._may_overflow(value, coefficient) else ""
                 terms.append(" * ".join([text + wide, *self.parameters.step(coefficient)]))
@@ -142,7 +156,7 @@ class Tile:
         self, axes: Iterable[Axis], sides: Sides, conditions: Iterable[Value] = (), doubled: Axis | None = None
     ) -> str:
         keys = [(axis, axis is doubled) for axis in self.sides(axes)]
-        parts = [self.aligned(self.masks[key], key[:1], sides) for key in keys if key in self.masks]
+        parts = [self.aligned(self.masks[key], self.sides(key[:1]), sides) for key in keys if key in self.masks]
         return " & ".join([*parts, *(self.at(condition, sides) for condition in conditions)])
 
     def paired_axis(self, address: Value, conditions: Iterable[Value]) -> Axis | None:

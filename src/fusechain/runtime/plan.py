@@ -177,9 +177,8 @@ class PlanWriter:
             given = [parameter.argument for parameter in kernel.parameters]
             texts = [self.pointer(item) if isinstance(item, Node) else source(item) for item in given]
             leading = ", ".join(map(code.constant, loaded.leading))
-            code.add(
-                f"{code.constant(loaded.run)}({source(kernel.programs)}, 1, 1, {stream}, {leading}, {', '.join(texts)})"
-            )
+            grid = source(expr.ceil_divide(kernel.programs, kernel.cluster))
+            code.add(f"{code.constant(loaded.run)}({grid}, 1, 1, {stream}, {leading}, {', '.join(texts)})")
         if chain.written:  # Autograd must learn that tensors which it may have saved have changed.
             written = "".join(f"{self.variables[node]}, " for node in chain.written)
             code.add(f"{code.constant(torch_internals.bump_versions)}(({written}))")

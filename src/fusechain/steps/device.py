@@ -49,6 +49,41 @@ def reduce_tile(x: tl.tensor, op: tl.constexpr, warps: tl.constexpr, per_warp: t
     return _join(last, other, op)
 
 
+# Two mailboxes in shared memory, each with eight slots and a barrier that counts the bytes that arrive. They are used
+# in turn, so a program that is one exchange ahead overwrites nothing. Cluster-wide barriers would cost 10-15% more.
+_OPEN_MAILBOXES = tl.constexpr(""".shared .align 8 .b64 mailboxes[18]; .reg .b32 exchanges;
+{.reg .pred p; mov.u32 exchanges, 0; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;
+@p mbarrier.init.shared.b64 [mailboxes + 64], 1; @p mbarrier.init.shared.b64 [mailboxes + 136], 1;
+fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;}""")
+# Thread n sends the value $1 to program n of $3. When all values are in, each thread reads that of program $2.
+_EXCHANGE = tl.constexpr("""{.reg .pred p; .reg .b32 box, phase, thread, a, b;
+setp.eq.u32 p, exchanges, 0; @p barrier.cluster.wait.aligned; bar.sync 0;
+and.b32 a, exchanges, 1; mov.u32 box, mailboxes; mad.lo.u32 box, a, 72, box;
+bfe.u32 phase, exchanges, 1, 1; add.u32 exchanges, exchanges, 1;
+mov.u32 thread, %tid.x; setp.eq.u32 p, thread, 0; shl.b32 a, $3, 3;
+@p mbarrier.arrive.expect_tx.shared.b64 _, [box + 64], a;
+setp.lt.u32 p, thread, $3; @p mapa.shared::cluster.u32 a, box, thread;
+mov.u32 b, %cluster_ctarank; mad.lo.u32 b, b, 8, a;
+@p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [b], $1, [a + 64];
+again: mbarrier.try_wait.parity.shared.b64 p, [box + 64], phase; @!p bra again;
+mad.lo.u32 a, $2, 8, box; ld.shared.b64 $0, [a];}""")
+
+
+@triton.jit
+def join_cluster() -> None:
+    """Call this once, at the top of a kernel that uses `reduce_cluster`."""
+    tl.inline_asm_elementwise(_OPEN_MAILBOXES, "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def reduce_cluster(x: tl.tensor, op: tl.constexpr, programs: tl.constexpr) -> tl.tensor:
+    """Reduce a scalar across a cluster of up to 8 `programs`, which the GPU runs together."""
+    ranks, wide = tl.arange(0, 8), x.to(tl.float64 if x.dtype.is_floating() else tl.int64)
+    operands = wide, tl.minimum(ranks, programs - 1), tl.full([], programs, tl.int32)
+    parts = tl.inline_asm_elementwise(_EXCHANGE, "=l,l,r,r", operands, wide.dtype, False, 1).to(x.dtype)
+    return _along(tl.where(ranks < programs, parts, 0) if op == "sum" else parts, 0, op)
+
+
 @triton.jit
 def issue_loads() -> None:
     """Keep the loads above this line there. To save registers, ptxas would start some only when others have arrived."""
@@ -165,9 +200,9 @@ def _to_fp8(x: tl.tensor, fraction: tl.constexpr, bias: tl.constexpr, largest: t
 
 
 # ptxas 12.8 miscompiles arithmetic on the byte pair that Triton's own cast gives, and a plain `mov` of two equal pairs.
-_FOUR = """{{.reg .b16 low, high, unset; .reg .b32 a, b;
+_FOUR = """{{.reg .b16 low, high, zero; .reg .b32 a, b;
 cvt.rn.satfinite.{0}x2.f32 low, $2, $1; cvt.rn.satfinite.{0}x2.f32 high, $4, $3;
-mov.b32 a, {{low, unset}}; mov.b32 b, {{high, unset}}; prmt.b32 $0, a, b, 0x5410;}}"""
+mov.b16 zero, 0; mov.b32 a, {{low, zero}}; mov.b32 b, {{high, zero}}; prmt.b32 $0, a, b, 0x5410;}}"""
 _FOUR_E4M3, _FOUR_E5M2 = (tl.constexpr(_FOUR.format(name)) for name in ("e4m3", "e5m2"))
 
 

@@ -1,0 +1,263 @@
+"""How much of a section one program holds.
+
+It is a rule on widths and alignment alone, so a row's result never depends on how many rows there are.
+The percentages below are shares of copy speed on an H100.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from ..graph import expr
+from ..graph.chain import Node
+from . import hazards
+from .layout import WIDEST_ACCESS, Layout
+from .sections import Section
+from .target import Target
+from .tiling import Tiling, outermost_first
+from .values import Address, Axis, Value
+
+THREADS = 128
+# The most, where the rows leave a choice. Under 4 KB, programs can't start fast enough; over 12, small batches wait.
+PROGRAM_BYTES = 10_000
+RESIDENT = 32768  # The most elements of one tensor that a program keeps in registers.
+CLUSTER = 8  # The largest that every GPU with clusters can run.
+
+
+def tile(sections: Sequence[Section], layouts: Mapping[Node, Layout], target: Target) -> list[Tiler]:
+    """For one launch, whose sections all get the most threads that any wants, and clusters of one size."""
+    for cluster in (CLUSTER, 1) if target.is_hopper_or_later else (1,):
+        wanted = [Tiler(section, layouts, THREADS, cluster).wanted_threads() for section in sections]
+        tilers = [Tiler(section, layouts, max(target.warp_size, *wanted), cluster) for section in sections]
+        if len({tiler.tiling.cluster for tiler in tilers} - {1}) <= 1:
+            break
+    return tilers
+
+
+class Tiler:
+    def __init__(self, section: Section, layouts: Mapping[Node, Layout], threads: int, cluster: int) -> None:
+        self.section, outer = section, {*section.groups, *section.rows}
+        self.reductions = [value for value in section.values if value.reduced]
+        self.shapes = [write.axes for write in section.writes] + [v.axes | set(v.reduced) for v in self.reductions]
+        self.axes = outermost_first(frozenset().union(*self.shapes) - outer)
+        self.per_row = [address for address in section.addresses if outer <= address.axes] or section.addresses
+        stores = [write.address for write in section.writes if not write.summed]
+        self.streams = [*(section.streamed_loads or section.loads), *stores]
+        blocks = {axis: _power_of_two(axis.extent) if isinstance(axis.extent, int) else 1 for axis in self.axes}
+        self.tiling = Tiling(blocks, {axis: _vector(axis, self.per_row, layouts) for axis in self.axes}, threads)
+        self.vector = max([count for axis, count in self.tiling.vectors.items() if not axis.rank], default=1)
+        # A program's least elements, so that each thread has a whole vector, and the bytes that it should move.
+        served = threads // 2 if self.is_light else threads
+        self.least, self.budget = served * self.vector, max(served // THREADS, 1) * PROGRAM_BYTES
+        if any(map(_is_scattered, stores)):  # Computing such addresses takes more loads to hide, if there are any.
+            self.budget = self.budget * 2 if section.loads else self.budget // WIDEST_ACCESS
+        self.shares = [axis for axis in self.axes if not axis.is_inner]
+        if self.shares:
+            # This adds up the programs' shares of a sum across rows. A sum for each sample, or of wide rows, has few.
+            # With more than four loads for each thread, ptxas would have some wait for others.
+            self.tiling.looped, self.budget = [*self.shares], 5 * self.least * 4
+            at_once = 64 if outer else min(max(2**20 // self.largest, 8), 256)
+            for shape in self.shapes:
+                blocks |= dict.fromkeys([axis for axis in self.shares if axis in shape][:1], at_once)
+        self.spread()
+        self.share(cluster)
+        self.loop()
+        self.group_rows()
+        self.fold()
+
+    def moved(self, values: Iterable[Value]) -> int:
+        """Bytes in a row of the tile. Padding counts in a sum across rows, where it takes room in the pipeline."""
+        count = self.tiling.size if self.section.sums_rows else self.tiling.filled
+        return max(sum(count(value.axes) * value.dtype.itemsize for value in values), 1)
+
+    def load_bytes(self, load: Value) -> int:
+        """In registers, for each element. A lone 16-bit value takes a whole register."""
+        return max(load.dtype.itemsize, 4 // self.vector)
+
+    def widest(self, axis: Axis) -> int:
+        """The most elements that a program has of a value with this axis. Neighbour pairs count as two."""
+        is_paired = any(read.offset.coefficient(other) == 2 for read in self.section.reads for other in self.axes)
+        return max(self.tiling.filled(shape) for shape in self.shapes if axis in shape) * (1 + is_paired)
+
+    @property
+    def largest(self) -> int:
+        return max(map(self.tiling.size, self.shapes))
+
+    @property
+    def width(self) -> int:
+        """The most elements of a row that a program has in one tensor or value."""
+        widths = Counter[Node]()
+        for address in self.per_row:
+            widths[address.buffer] += self.tiling.filled(address.axes)
+        return max(1, *widths.values(), *(() if self.section.sums_rows else map(self.tiling.filled, self.shapes)))
+
+    @property
+    def fullness(self) -> float:
+        return max(map(self.tiling.filled, self.shapes)) / self.largest
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether a third of the tile is padding. Half as many threads then reach 97% against 88%."""
+        return self.fullness <= 0.7 and self.vector >= 4
+
+    @property
+    def is_wide_sum(self) -> bool:
+        """Its totals leave room for only a few programs on each processor."""
+        return self.section.sums_rows and bool(self.reductions) and self.width > 512
+
+    @property
+    def is_light(self) -> bool:
+        """With several loads in flight and no other wait, half a vector for each thread keeps memory busy.
+
+        A small batch is then done sooner: 2.1 µs against 2.7 for GeGLU's forward and backward.
+        """
+        section = self.section
+        waits = self.reductions or section.sums_rows or any(load.needs_load for load in section.loads)
+        return len(section.streamed_loads) > 1 and not waits
+
+    def spread(self) -> None:
+        """An axis that nothing reduces is divided among programs."""
+        tiling, writes = self.tiling, self.section.writes
+        for axis in self.axes:
+            is_free = all(axis in v.axes for v in self.reductions) and all(axis in w.axes - w.summed for w in writes)
+            whole = tiling.blocks[axis]
+            # 28 heads in one program reach 99%, as 16 and 12, 96%, and in place with their columns halved, 68%.
+            if whole != axis.extent and whole <= 64 and axis.rank > 0 and self.moved(self.streams) <= 1.5 * self.budget:
+                return
+            if is_free and isinstance(axis.extent, int) and hazards.is_safe(self.section, [*tiling.spread, axis]):
+                while tiling.blocks[axis] > 1 and self.moved(self.streams) > self.budget and self.largest > self.least:
+                    tiling.blocks[axis] //= 2
+                # Padding costs instructions: NVFP4 at width 8768 reaches 47% in two blocks, and 79% in nine.
+                while whole > 64 and self.vector >= 4 and self.largest > THREADS and tiling.fullness(axis) < 8 / 9:
+                    tiling.blocks[axis] //= 2
+                if tiling.blocks[axis] < whole:
+                    tiling.spread[axis] = math.ceil(axis.extent / tiling.blocks[axis])
+
+    def share(self, cluster: int) -> None:
+        """A wide row is divided among a cluster of programs: 98% against 80% for add + RMSNorm of width 19,446."""
+        tiling, section = self.tiling, self.section
+        part = 2048 if section.sums_rows else 4096
+        limit = 8192 if section.sums_rows or len(section.streamed_loads) > 1 else 12288
+        for axis in self.axes:
+            # Totals, as for each of several segments, take less room than rows.
+            held = max(self.width, self.widest(axis) // 2) if section.sums_rows else self.widest(axis)
+            if isinstance(axis.extent, int) and held > limit and self.can_share(axis):
+                count = min(math.ceil(self.widest(axis) / part), cluster, axis.extent // 2)
+                if count > 1:
+                    tiling.shared, tiling.spread[axis] = axis, count
+                    tiling.blocks[axis] = _power_of_two(math.ceil(axis.extent / count))
+                    within = max(tiling.size(a for a in shape if a.rank < axis.rank) for shape in self.shapes)
+                    tiling.run = max(tiling.threads * self.vector // within, 1)
+                    return
+
+    def can_share(self, axis: Axis) -> bool:
+        """Only scalars are exchanged. Every program of the cluster stores them, so they can't be updated in place."""
+        section, tiling = self.section, self.tiling
+        across = [value for value in self.reductions if axis in value.reduced]
+        results = [*(value.axes for value in across), *(w.axes for w in section.writes if axis not in w.axes)]
+        return (
+            bool(across)
+            and all(tiling.size(axes) == 1 for axes in results)
+            and all(axis not in write.summed for write in section.writes)
+            and all(axis in write.axes for _, write in hazards.conflicts(section, section))
+            and hazards.is_safe(section, [*tiling.spread, axis])
+        )
+
+    def loop(self) -> None:
+        """What is still too wide for registers is looped over. A sum across rows needs registers for its totals too."""
+        tiling = self.tiling
+        streams = _power_of_two(sum(map(self.load_bytes, self.section.streamed_loads)) // 2)  # Counted in bf16 rows.
+        # Two rows of 18,944 reach 100% in registers, and 50% looped. Wider than this, they would spill.
+        two_rows = RESIDENT // 2 if self.section.sums_rows else RESIDENT * 7 // 8
+        limit = RESIDENT if streams == 1 else two_rows if streams == 2 else RESIDENT // (2 if streams <= 8 else 4)
+        quantises = any(write.address.dtype.itemsize == 1 for write in self.section.writes)
+        step = RESIDENT // (4 if self.section.sums_rows else min(streams * (2 if quantises else 1), 8))
+        for axis in self.axes:
+            is_whole = axis is tiling.shared or axis not in tiling.spread
+            least = 2 if axis is tiling.shared else 1  # The cluster may overshoot, and a side of 1 has no mask.
+            if axis.is_inner and is_whole and tiling.blocks[axis] > least and self.widest(axis) > limit:
+                tiling.looped.append(axis)
+                while tiling.blocks[axis] > least and self.widest(axis) > step:
+                    tiling.blocks[axis] //= 2
+        if tiling.shared:
+            tiling.run = min(tiling.run, tiling.blocks[tiling.shared])
+
+    def group_rows(self) -> None:
+        """Narrow rows share a program."""
+        if not self.section.rows or self.tiling.looped or self.tiling.shared:
+            return
+        budget = self.budget
+        if self.is_wide_sum:  # More rows hide the waits, 87% against 84%, unless they are padded: 74% against 87%.
+            budget = 192 * self.tiling.threads if self.fullness > 0.8 else 0
+        # A tile may be far larger than what it loads, as where a row's one gradient is spread over its columns.
+        fitting = budget // max(self.moved(self.streams), self.largest)
+        self.tiling.rows = max(_power_of_two(fitting + 1) // 2, self.least // self.largest, 1)
+
+    def wants_folds(self) -> bool:
+        if self.section.sums_rows:  # Its totals would have more threads to cross in the end.
+            return bool(self.reductions) and self.vector < 8 and self.width <= 128
+        return self.vector < 4 or self.fullness < 1
+
+    def fold(self) -> None:
+        """Give each row or head few threads, where they would otherwise idle in padding, or have much to exchange."""
+        tiling = self.tiling
+        if tiling.looped or not self.wants_folds():
+            return
+        columns = [axis for axis in self.axes if not axis.rank and axis is not tiling.shared]
+        # Threads can't move to heads that are padding.
+        heads = {axis: math.gcd(block, axis.extent) for axis, block in tiling.blocks.items() if axis.rank}
+        others = tiling.rows * max((math.prod(heads.get(a, 1) for a in v.axes) for v in self.streams), default=1)
+        for axis in columns if others > 1 else ():
+            # Loads of under 64 bytes in a run are slow.
+            side = max(max(tiling.threads // others, 4) * tiling.vectors[axis], min(32, tiling.blocks[axis] // 4))
+            if tiling.blocks[axis] > side:
+                tiling.folds[axis] = tiling.blocks[axis] // side
+
+    def wanted_threads(self) -> int:
+        """From 16 to 31 elements each. A few more pay where rows are unaligned, or are reduced more than loaded."""
+        section, tiling, width = self.section, self.tiling, self.width
+        waits_more = len(self.reductions) > len(section.streamed_loads) == len(section.writes) == 1 and width <= 4096
+        wanted = _power_of_two(width // (36 if self.vector <= 2 or waits_more else 32) + 1)
+        if self.shares:
+            return 2 * THREADS
+        if self.is_light and not tiling.looped:
+            return min(max(wanted, 2 * THREADS), 512)
+        if tiling.looped:  # It fills its processor, so that few enough rows are in flight to stay in the L2 cache.
+            return 1024 if self.is_wide_sum else min(max(wanted, THREADS), 1024)
+        if tiling.shared:  # Many small programs hide each other's exchanges.
+            return min(max(wanted if section.sums_rows else _power_of_two(width // 48), THREADS), 512)
+        if self.is_wide_sum:
+            return min(max(_power_of_two(width // 16), wanted), 256 if width <= 8192 else 512)
+        if section.sums_rows:  # 83% against 74% at width 384.
+            is_halved = bool(self.reductions) and self.vector >= 8
+        else:
+            is_halved = (bool(self.reductions) and width > 512) or self.is_sparse
+        return min(max(wanted, THREADS // 2 if is_halved else THREADS), 512)
+
+
+def _power_of_two(count: int) -> int:
+    """The least one that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def _is_scattered(address: Address) -> bool:
+    return any(not isinstance(term, Axis) and term.axes == address.axes for term in address.operands)
+
+
+def _vector(axis: Axis, addresses: list[Address], layouts: Mapping[Node, Layout]) -> int:
+    """One count for all tensors, or values would have to change threads between a load and a store."""
+    along = [address for address in addresses if address.offset.coefficient(axis) in (1, 2)]
+    counts = []
+    for address in along:
+        if any(address.axes < other.axes for other in along):  # A table that several heads share.
+            continue
+        step = expr.factors(address.offset.coefficient(axis))[0]
+        terms = [term for term in address.offset.terms if term[0] is not axis]
+        # A run-time stride counts in the layout's alignment.
+        others = [c for value, c in terms if isinstance(value, Axis) and value.is_inner and isinstance(c, int)]
+        aligned = layouts[address.buffer].alignment // address.dtype.itemsize
+        start = address.offset.offset // step * step
+        counts.append(max(math.gcd(aligned, start, expr.factors(axis.extent)[0] * step, *others) // step, 1))
+    return min(counts, default=1)
