@@ -19,6 +19,7 @@ from support import (
     eager,
     needs_gpu,
     randn,
+    refused,
     tensor,
 )
 
@@ -326,6 +327,7 @@ def test_magihumans_split_and_cat(kernels):
 
 def test_an_outer_product():
     check(fc.fuse(lambda a, b: torch.outer(a, b)), randn(5), randn(24), exact=True)
+    refused(RuntimeError, "outer", fc.fuse(lambda a, b: torch.outer(a, b)), randn(5), randn(5, 24))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP32])

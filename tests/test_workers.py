@@ -56,7 +56,7 @@ def test_a_worker_fills_the_cache_and_a_dead_one_does_no_harm(kernel, monkeypatc
 def test_a_build_that_failed_in_the_background_is_tried_again(kernel, monkeypatch):
     device = torch.device("cuda", 0)
     with monkeypatch.context() as patch:
-        patch.setattr(driver, "compile", None)
+        patch.setattr(driver.Job, "compile", None)
         wait(futures := driver.start(kernel, TARGET, device))
     assert futures[0].exception()
     assert driver.start(kernel, TARGET, device)[0].result().kernel

@@ -71,16 +71,16 @@ def start(kernel: Kernel, target: Target, device: torch.device) -> tuple[Future[
     import triton
 
     def build() -> Any:
-        workers.precompile(job(kernel, target))
-        return compile(kernel, target)
+        workers.precompile(work)
+        return work.compile()
 
-    key = (kernel.key, device)
+    key, work = (kernel.key, device), job(kernel, target)
     with _lock, cache.guarded():
         earlier = _started[key][0] if key in _started else None
         if earlier is None or (earlier.done() and earlier.exception()):  # The cause may have been mended since.
             # Triton 3.6 builds a launcher for each signature with a C compiler. Started here, it reaches the disk
             # cache while the kernel compiles. The call then fails for want of the kernel's metadata.
-            syntax = job(kernel, target).syntax()
+            syntax = work.syntax()
             launcher = _in_background(lambda: triton.runtime.driver.active.launcher_cls(syntax, None))
             _started[key] = _in_background(build), launcher
         return _started[key]

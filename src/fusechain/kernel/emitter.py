@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..graph.chain import topological
@@ -23,13 +23,12 @@ from .values import Axis, Value, Write, choices
 
 @dataclass(frozen=True, eq=False)
 class Accumulate:
-    """Join `value` into the variable `name`, which spans `axes` and is later reduced along `over`."""
+    """Join `value` into the variable `name`, which spans `axes`."""
 
     name: str
     op: str
     value: Value
     axes: frozenset[Axis]
-    over: frozenset[Axis]
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -95,7 +94,7 @@ class Emitter(Statements):
         # The total for a row too wide for registers builds up in memory.
         in_memory = [write for write in totals if self._loops_of(write.address)]
         self._block([write.cleared() for write in in_memory], set())
-        held = {w: self._accumulator("sum", w.value, w.axes, w.summed) for w in totals if w not in in_memory}
+        held = {write: self._accumulator("sum", write.value, write.axes) for write in totals if write not in in_memory}
         self._block([held.get(write, write) for write in self.section.writes], set())
         for write, total in held.items():
             self.store(write, self.reduced("sum", total.name, self._kept(total.axes), self.own(write.summed)))
@@ -143,7 +142,8 @@ class Emitter(Statements):
         for sink in sinks:
             if isinstance(sink, Accumulate):
                 sides = self.sides(sink.axes)
-                text = self.padded(sink.op, sink.value, sides, sink.over)
+                # Masked along the sides that it keeps too, a total takes no registers for its padding.
+                text = self.padded(sink.op, sink.value, sides, sink.axes)
                 if self._kept(sink.axes) != sides:
                     text = self.reduced(sink.op, text, sides, [ROWS])
                 self.code.add(f"{sink.name} = {COMBINE[sink.op].text(sink.name, text)}")
@@ -189,13 +189,13 @@ class Emitter(Statements):
         is_in_thread = len(sides) == 2 and self.block(sides[1]) >= self.tiling.threads * self.vector(sides)
         return sides[1:] if is_in_thread and sides[0] is ROWS else sides
 
-    def _accumulator(self, op: str, value: Value, axes: frozenset[Axis], over: Collection[Axis]) -> Accumulate:
-        shape, start = self.shape(self._kept(axes | {*over})), literal(neutral(op, value.dtype))
+    def _accumulator(self, op: str, value: Value, axes: frozenset[Axis]) -> Accumulate:
+        shape, start = self.shape(self._kept(axes)), literal(neutral(op, value.dtype))
         name = self.code.assign("running", f"tl.full({shape}, {start}, {type_name(value.dtype)})")
-        return Accumulate(name, op, value, axes | {*over}, frozenset(over))
+        return Accumulate(name, op, value, axes)
 
     def _looped_reductions(self, values: Sequence[Value], entered: set[Axis]) -> None:
-        totals = [self._accumulator(value.op, value.operands[0], value.axes, value.reduced) for value in values]
+        totals = [self._accumulator(value.op, value.operands[0], value.axes | {*value.reduced}) for value in values]
         outside, self.eviction = self.eviction, "last"
         self._block(totals, entered - set(values[0].reduced))
         self.eviction = outside

@@ -17,7 +17,7 @@ from ..steps.reductions import neutral
 from .parameters import Parameters, type_name
 from .sections import Section
 from .target import Target
-from .tile import Sides, Tile
+from .tile import FOLDS, Sides, Tile
 from .tiling import Tiling
 from .values import Address, Axis, Index, Value, Write, choices
 
@@ -122,19 +122,15 @@ class Statements(Tile):
         return f"tl.where({mask}, {text}, {literal(neutral(op, value.dtype))})" if mask else text
 
     def reduced(self, op: str, text: str, sides: Sides, over: Collection[Axis]) -> str:
-        for fold in [self.folds[axis] for axis in self.ordered(over) if axis in self.folds]:
-            text, sides = STEPS[op].text(text, axis=sides.index(fold)), tuple(s for s in sides if s is not fold)
+        if FOLDS in sides and sides[-1] in over:
+            text, sides = STEPS[op].text(text, axis=sides.index(FOLDS)), tuple(s for s in sides if s is not FOLDS)
         text = self._reduced_in_tile(op, text, sides, over)
         return f'reduce_cluster({text}, "{op}", {self.tiling.cluster})' if self.tiling.shared in over else text
 
     def _reduced_in_tile(self, op: str, text: str, sides: Sides, over: Collection[Axis]) -> str:
         places, vector = [n for n, side in enumerate(sides) if side in over], self.vector(sides)
         # Triton 3.6 reduces wrongly along lanes that aren't adjacent, so only a tile known to be row-major is reshaped.
-        if (
-            len(places) == len(sides)
-            and not self.folds
-            and (len(sides) == 1 or (len(sides) == 2 and self._is_row_major(sides)))
-        ):
+        if len(places) == len(sides) and (len(sides) == 1 or (len(sides) == 2 and self._is_row_major(sides))):
             size, warps = math.prod(self.shape(sides)), self.tiling.threads // self.target.warp_size
             if 1 < warps <= 16 and size >= self.tiling.threads * vector:
                 return f'reduce_tile({text}, "{op}", {warps}, {self.target.warp_size * vector})'

@@ -17,6 +17,7 @@ from .tiling import Tiling, outermost_first
 from .values import Address, Axis, Index, Value
 
 ROWS = Axis(0)  # Stands for all of a section's row axes, which share one side of the tile.
+FOLDS = Axis(0)  # The side that folded columns add.
 
 Sides = tuple[Axis, ...]
 
@@ -29,25 +30,25 @@ class Tile:
         self.coordinates: dict[tuple[Axis, bool], str] = {}
         self.counters: dict[Axis, str] = {}  # For an outer axis, the count through it and those outside it.
         self.masks: dict[tuple[Axis, bool], str] = {}
-        self.folds = {axis: Axis(count) for axis, count in tiling.folds.items()}  # The side that each one adds.
-        self.blocks = {axis: block // tiling.folds.get(axis, 1) for axis, block in tiling.blocks.items()}
-        self.blocks |= {ROWS: tiling.rows} | {self.folds[axis]: count for axis, count in tiling.folds.items()}
 
     def own(self, axes: Iterable[Axis]) -> set[Axis]:
         return {ROWS if axis in self.section.rows else axis for axis in axes}
 
     def block(self, axis: Axis) -> int:
-        return self.blocks.get(axis, 1)
+        if axis in self.tiling.blocks:
+            return self.tiling.blocks[axis] // self.tiling.folds
+        return {ROWS: self.tiling.rows, FOLDS: self.tiling.folds}.get(axis, 1)
 
     def ordered(self, axes: Iterable[Axis]) -> list[Axis]:
         return sorted(outermost_first(axes), key=lambda axis: axis is not ROWS)
 
     def sides(self, axes: Iterable[Axis]) -> Sides:
         own = self.ordered(axis for axis in self.own(axes) if self.block(axis) > 1)
-        folds = [self.folds[axis] for axis in own if axis in self.folds]
-        # A fold stays within a thread if it is dealt last. Triton deals the last side first, then 3.6 goes on from the
+        if self.tiling.folds == 1 or own in ([], [ROWS]):
+            return tuple(own)
+        # Folds stay within a thread if they are dealt last. Triton deals the last side first. Then 3.6 goes on from the
         # first side, and later releases go on backwards.
-        return (*own[:-1], *folds, *own[-1:]) if is_triton_3_6() else (*folds, *own)
+        return (*own[:-1], FOLDS, own[-1]) if is_triton_3_6() else (FOLDS, *own)
 
     def vector(self, sides: Sides) -> int:
         return self.tiling.vectors.get(sides[-1], 1) if sides else 1
@@ -84,8 +85,8 @@ class Tile:
                 count = self.tiling.vectors[axis] * factor
                 # With no contiguity at all, Triton would lay the threads along the rows.
                 text = f"tl.max_contiguous({text}, {count})" if count > 1 else f"tl.multiple_of({text}, 1)"
-            if axis in self.folds:
-                text = f"{text} + tl.arange(0, {self.tiling.folds[axis]})[:, None] * {block * factor}"
+            if self.tiling.folds > 1:
+                text = f"{text} + tl.arange(0, {self.tiling.folds})[:, None] * {block * factor}"
             name = self.coordinates[axis, doubled] = self.code.assign("paired_col" if doubled else wanted, text)
             if not isinstance(axis.extent, int) or axis.extent % self.tiling.stride(axis):
                 limit = int(extent) * 2 if doubled else extent

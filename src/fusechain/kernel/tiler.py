@@ -46,7 +46,13 @@ class Tiler:
         stores = [write.address for write in section.writes if not write.summed]
         self.streams = [*(section.streamed_loads or section.loads), *stores]
         blocks = {axis: _power_of_two(axis.extent) if isinstance(axis.extent, int) else 1 for axis in self.axes}
-        self.tiling = Tiling(blocks, {axis: _vector(axis, self.per_row, layouts) for axis in self.axes}, threads)
+        # A misaligned input is loaded value by value, while the others keep their vectors: 93% against 80%.
+        relaxed = set() if section.sums_rows else {a.buffer for a in section.reads} - {a.buffer for a in stores}
+        aligned = {
+            node: found.best_alignment if node in relaxed else found.alignment for node, found in layouts.items()
+        }
+        self.is_misaligned = any(layouts[node].alignment < aligned[node] for node in relaxed)
+        self.tiling = Tiling(blocks, {axis: _vector(axis, self.per_row, aligned) for axis in self.axes}, threads)
         self.vector = max([count for axis, count in self.tiling.vectors.items() if not axis.rank], default=1)
         # A program's least elements, so that each thread has a whole vector, and the bytes that it should move.
         served = threads // 2 if self.is_light else threads
@@ -58,7 +64,7 @@ class Tiler:
             # This adds up the programs' shares of a sum across rows. A sum for each sample, or of wide rows, has few.
             # With more than four loads for each thread, ptxas would have some wait for others.
             self.tiling.looped, self.budget = [*self.shares], 5 * self.least * 4
-            at_once = 64 if outer else min(max(2**20 // self.largest, 8), 256)
+            at_once = min(max((2**17 if outer else 2**20) // self.largest, 8), 64 if outer else 256)
             for shape in self.shapes:
                 blocks |= dict.fromkeys([axis for axis in self.shares if axis in shape][:1], at_once)
         self.spread()
@@ -115,7 +121,11 @@ class Tiler:
         """
         section = self.section
         waits = self.reductions or section.sums_rows or any(load.needs_load for load in section.loads)
-        return len(section.streamed_loads) > 1 and not waits
+        # Heads that are padding cost nothing only while no threads are dealt to them.
+        is_padded = any(
+            axis.rank and isinstance(axis.extent, int) and axis.extent.bit_count() > 1 for axis in self.axes
+        )
+        return len(section.streamed_loads) > 1 and not waits and not is_padded
 
     def spread(self) -> None:
         """An axis that nothing reduces is divided among programs."""
@@ -195,25 +205,21 @@ class Tiler:
         fitting = budget // max(self.moved(self.streams), self.largest)
         self.tiling.rows = max(_power_of_two(fitting + 1) // 2, self.least // self.largest, 1)
 
-    def wants_folds(self) -> bool:
-        if self.section.sums_rows:  # Its totals would have more threads to cross in the end.
-            return bool(self.reductions) and self.vector < 8 and self.width <= 128
-        return self.vector < 4 or self.fullness < 1
-
     def fold(self) -> None:
-        """Give each row or head few threads, where they would otherwise idle in padding, or have much to exchange."""
+        """Give each narrow row few threads, where many would idle in padding or have much to exchange.
+
+        That gives 100% against 81% for GeGLU of width 138, and 0.9 µs against 1.6 for RMSNorm of 41 by 110.
+        """
         tiling = self.tiling
-        if tiling.looped or not self.wants_folds():
-            return
-        columns = [axis for axis in self.axes if not axis.rank and axis is not tiling.shared]
-        # Threads can't move to heads that are padding.
-        heads = {axis: math.gcd(block, axis.extent) for axis, block in tiling.blocks.items() if axis.rank}
-        others = tiling.rows * max((math.prod(heads.get(a, 1) for a in v.axes) for v in self.streams), default=1)
-        for axis in columns if others > 1 else ():
-            # Loads of under 64 bytes in a run are slow.
-            side = max(max(tiling.threads // others, 4) * tiling.vectors[axis], min(32, tiling.blocks[axis] // 4))
-            if tiling.blocks[axis] > side:
-                tiling.folds[axis] = tiling.blocks[axis] // side
+        if self.section.sums_rows:  # In the end its totals have more threads to cross.
+            is_wanted = bool(self.reductions) and self.vector < 8 and self.width <= 128
+        else:
+            is_wanted = self.vector < 4 or self.fullness < 1
+        if is_wanted and tiling.rows > 1 and len(self.axes) == 1:
+            (block,) = tiling.blocks.values()
+            # Runs of under 64 bytes are slow to load.
+            side = max(max(tiling.threads // tiling.rows, 4) * self.vector, min(32, block // 4))
+            tiling.folds = max(block // side, 1)
 
     def wanted_threads(self) -> int:
         """From 16 to 31 elements each. A few more pay where rows are unaligned, or are reduced more than loaded."""
@@ -229,7 +235,7 @@ class Tiler:
         if tiling.shared:  # Many small programs hide each other's exchanges.
             return min(max(wanted if section.sums_rows else _power_of_two(width // 48), THREADS), 512)
         if self.is_wide_sum:
-            return min(max(_power_of_two(width // 16), wanted), 256 if width <= 8192 else 512)
+            return min(max(_power_of_two(width // 16), THREADS), 256 if width <= 8192 else 512)
         if section.sums_rows:  # 83% against 74% at width 384.
             is_halved = bool(self.reductions) and self.vector >= 8
         else:
@@ -246,7 +252,7 @@ def _is_scattered(address: Address) -> bool:
     return any(not isinstance(term, Axis) and term.axes == address.axes for term in address.operands)
 
 
-def _vector(axis: Axis, addresses: list[Address], layouts: Mapping[Node, Layout]) -> int:
+def _vector(axis: Axis, addresses: list[Address], alignments: Mapping[Node, int]) -> int:
     """One count for all tensors, or values would have to change threads between a load and a store."""
     along = [address for address in addresses if address.offset.coefficient(axis) in (1, 2)]
     counts = []
@@ -257,7 +263,7 @@ def _vector(axis: Axis, addresses: list[Address], layouts: Mapping[Node, Layout]
         terms = [term for term in address.offset.terms if term[0] is not axis]
         # A run-time stride counts in the layout's alignment.
         others = [c for value, c in terms if isinstance(value, Axis) and value.is_inner and isinstance(c, int)]
-        aligned = layouts[address.buffer].alignment // address.dtype.itemsize
+        aligned = alignments[address.buffer] // address.dtype.itemsize
         start = address.offset.offset // step * step
         counts.append(max(math.gcd(aligned, start, expr.factors(axis.extent)[0] * step, *others) // step, 1))
     return min(counts, default=1)

@@ -22,7 +22,7 @@ class Tiling:
     shared: Axis | None = None  # A spread axis that is reduced. Its programs form a cluster.
     run: int = 1  # They take turns along it in runs of this length, so that only their last pass needs a mask.
     looped: list[Axis] = field(default_factory=list)  # Axes whose blocks one program takes in turn.
-    folds: dict[Axis, int] = field(default_factory=dict)  # Columns that lie in this many times fewer threads.
+    folds: int = 1  # A lone axis may be cut into this many runs, which lie in the same threads.
     registers: int | None = None  # For each thread, if not the compiler's choice.
     stages: int = 1  # How many steps of a loop over rows are in flight.
     ahead: int = 0  # The tile that is this many rows, or steps of that loop, further on is prefetched.

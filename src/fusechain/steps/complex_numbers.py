@@ -1,6 +1,6 @@
 """Complex values, as RoPE uses them. Each is a pair of real nodes, so no kernel ever sees one.
 
-Multiplication is spelled here, since it is the one operator that takes them.
+Products are spelled here, since no other operator takes them.
 """
 
 from __future__ import annotations
@@ -64,5 +64,11 @@ def multiply(a: Operand, other: Operand) -> Node:
     return join(fma(p, r, neg(mul(q, s))), fma(p, s, mul(q, r)))
 
 
-spells("outer")(lambda x, vec2: multiply(unsqueeze(x, 1), vec2))
 spells("__imul__", kind="update")(multiply)
+
+
+@spells("outer")
+def _outer(x: Node, vec2: Node) -> Node:
+    if x.ndim != 1 or vec2.ndim != 1:
+        raise RuntimeError(f"outer needs two tensors of one axis, but got {x.ndim} and {vec2.ndim} axes")
+    return multiply(unsqueeze(x, 1), vec2)
