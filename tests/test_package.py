@@ -70,6 +70,16 @@ def test_tritons_launch_call_is_still_the_same():
         assert inner in " ".join(inspect.getsource(launcher.__call__).split())
 
 
+def test_triton_still_launches_a_cluster_of_the_size_in_the_metadata():
+    driver = pytest.importorskip("triton.backends.nvidia.driver")
+    (compiled,) = fc.explain(fc.l2_norm, torch.empty(2, 40000, device="meta")).compile()
+    assert compiled.packed_metadata == (compiled.metadata.num_warps, 1, compiled.metadata.shared)
+    launcher = inspect.getsource(driver) + Path(driver.__file__).with_suffix(".c").read_text()
+    for words in ("&num_warps, &num_ctas, &shared_memory", "gridDimX = gridX * num_ctas", "clusterDim.x = num_ctas"):
+        assert words in launcher
+    assert "self.cuOccupancyMaxActiveClusters = " in launcher and '"Kii", &func, &shared, &clusterDim' in launcher
+
+
 def test_operations_show_their_signatures():
     parameters = inspect.signature(fc.rms_norm).parameters
     assert list(parameters)[:3] == ["x", "weight", "bias"] and parameters["out"].kind == inspect.Parameter.KEYWORD_ONLY

@@ -9,6 +9,7 @@ from support import BF16, E4M3, E5M2, FP16, FP32
 from test_spellings import CLOSE, EXACT, WITH_NUMBERS
 
 import fusechain as fc
+from fusechain.graph import expr
 from fusechain.kernel import driver
 from fusechain.kernel.build import build
 from fusechain.kernel.target import Target
@@ -73,6 +74,7 @@ WIDE_CALLS |= {
     "fp8, 262143 wide": (fc.rms_norm, (empty(4, 262143), empty(262143)), {"quant": E4M3}),
     "fp4, 262144 wide": (fc.rms_norm, (empty(4, 262144), empty(262144)), {"quant": fc.NVFP4}),
     "tiled fp4, 262144 wide": (fc.add_layer_norm, *residual(262144, BF16, quant=fc.NVFP4.with_layout("tiled"))),
+    "argmax, 262144 wide": (fc.fuse(lambda x: x.max(-1)), (empty(4, 262144),), {}),
     "five rows, 16383 wide": (fc.add_ada_layer_norm, empty(5, 2, 4, 16383).unbind(), {}),
 }
 
@@ -103,14 +105,23 @@ def test_every_spelling_compiles(target):
         assert all(fc.explain(function, empty(3, 5, 24), empty(3, 5, 24)).compile(target))
 
 
+def backward_kernels(function, *args, target="sm_90"):
+    traced = trace(function, args, {}, args[0].device)
+    chain, *_ = gradient.backward(traced.chain, traced.chain.inputs, traced.chain.outputs, ())
+    operands = [empty(*expr.substitute(node.shape, traced.values), dtype=node.dtype) for node in chain.inputs]
+    return build(chain, operands, traced.values, Target.named(target), {}).kernels
+
+
+def spills(compiled, tmp_path):
+    (tmp_path / "kernel.cubin").write_bytes(compiled.kernel)
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("width", [128, 4096, 16384, 40000])
 def test_backward_compiles(target, width):
-    args = empty(9, width), empty(9, width), empty(width)
-    traced = trace(fc.add_rms_norm.fused.function, args, {}, args[0].device)
-    chain, *_ = gradient.backward(traced.chain, traced.chain.inputs, traced.chain.outputs, ())
-    operands = [args[0] if node.ndim == 2 else args[2] for node in chain.inputs]
-    kernels = build(chain, operands, traced.values, Target.named(target), {}).kernels
+    kernels = backward_kernels(fc.add_rms_norm, empty(9, width), empty(9, width), empty(width), target=target)
     compiled = [driver.compile(kernel, Target.named(target)) for kernel in kernels]
     assert len(compiled) == 2 and compiled[0].metadata.shared <= Target.named(target).shared_bytes
 
@@ -119,14 +130,22 @@ def test_backward_compiles(target, width):
 def test_hopper_code_has_wide_loads_and_no_spills(name, tmp_path):
     function, args, kwargs = (CALLS | WIDE_CALLS)[name]
     (kernel,) = fc.explain(function, *args, **kwargs).compile("sm_90")
-    (tmp_path / "kernel.cubin").write_bytes(kernel.kernel)
-    usage = subprocess.check_output(
-        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"], text=True
-    )
-    assert "STACK:0 " in usage
+    assert not spills(kernel, tmp_path)
     assert args[0].shape[-1] % 8 or re.search(r"ld\.global[\w.:]*\.v[24]\.b32", kernel.asm["ptx"])
     # Fusing a product into a sum would drop a rounding.
     assert not re.search(r"\b(mul|add)\.f32", kernel.asm["ptx"])
+
+
+@pytest.mark.parametrize("width", [13652, 65536, 81920, 131072])
+def test_a_wide_backward_does_not_spill(width, tmp_path):
+    kernel, _ = backward_kernels(fc.layer_norm, empty(9, width), empty(width), empty(width))
+    assert not spills(driver.compile(kernel, Target.named("sm_90")), tmp_path)
+
+
+def test_a_backward_compiles_whose_load_waits_for_its_cluster():
+    function = lambda x, w, table: x * w * table[(x.sum(-1) > 0).long()].detach()  # noqa: E731
+    kernel, _ = backward_kernels(function, empty(3, 8200), empty(8200), empty(2, 8200))
+    assert kernel.cluster > 1 and driver.compile(kernel, Target.named("sm_90")).asm["ptx"].count("st.async") == 1
 
 
 def test_threads_lie_along_the_columns_of_narrow_misaligned_rows():
@@ -148,9 +167,5 @@ def test_heads_with_gaps_between_them_keep_wide_loads():
 
 
 def test_no_sum_of_shares_takes_them_one_by_one():
-    args = empty(9, 64), empty(64), empty(64)
-    traced = trace(fc.layer_norm.fused.function, args, {}, args[0].device)
-    chain, *_ = gradient.backward(traced.chain, traced.chain.inputs, traced.chain.outputs, ())
-    operands = [args[0] if node.ndim == 2 else args[1] for node in chain.inputs]
-    sums = build(chain, operands, traced.values, Target.named("sm_90"), {}).kernels[1]
+    _, sums = backward_kernels(fc.layer_norm, empty(9, 64), empty(64), empty(64))
     assert re.findall(r"tl.range\(0, \w+, (\d+)\)", sums.source) == ["256", "256"]

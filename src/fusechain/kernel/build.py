@@ -76,7 +76,8 @@ def _kernel(
     if helpers := [helper for helper in _HELPERS if re.search(rf"(?<![.\w]){helper}\b", body)]:
         imports += ["", f"from fusechain.steps.device import {', '.join(helpers)}"]
     signature = f"@triton.jit\ndef {name}({', '.join(parameter.name for parameter in used)}):"
-    source, tiling = "\n".join([*imports, "", "", signature, body, ""]), next(iter(tilings.values()))
+    source = "\n".join([*imports, "", "", signature, body, ""])
+    tiling = max(tilings.values(), key=lambda tiling: tiling.registers or 0)
     return Kernel(name, source, used, tiling.threads, tiling.registers, programs, cluster_of(tilings.values()))
 
 

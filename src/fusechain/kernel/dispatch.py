@@ -47,7 +47,7 @@ def dispatch(
     # Sections over the same rows take turns, so that the tables and the pages that they share are read once.
     teams: dict[Any, list[Section]] = {}
     for section, tiling in sorted(tilings.items(), key=lambda item: -item[1].cluster):  # Clusters must stay whole.
-        is_apart = section.sums_rows or tiling.shared
+        is_apart = section.sums_rows or tiling.clustered
         teams.setdefault(section if is_apart else section.count(section.rows), []).append(section)
         chunks |= dict.fromkeys(_chunk_symbols(section), _chunks(section, tiling))
     turns = {key: _turn([tilings[section] for section in team]) for key, team in teams.items()}
@@ -61,6 +61,7 @@ def dispatch(
     if cluster > 1:
         code.add("join_cluster()")
     first = code.assign("program", "tl.program_id(0)" + ".to(tl.int64)" * (parameters.count_type == torch.int64))
+    # The launch is rounded up to whole clusters.
     has_surplus = any(tiling.cluster < cluster for tiling in tilings.values())
     for program, (key, team) in zip(branches(first, counts, has_surplus), teams.items()):
         if len(team) == 1:

@@ -143,6 +143,7 @@ def _resident(compiled: Any, kernel: Kernel, device: torch.device) -> int:
     if kernel.cluster == 1:
         return gpu.multi_processor_count * each
     # Clusters leave some processors out. Triton's query takes no thread count, so shared memory stands for the limits.
+    # The query also allows the kernel that much, which one of 48 KiB needs beside the cluster's mailboxes.
     shared = max(shared, gpu.shared_memory_per_multiprocessor // (each + 1))
     query = triton.runtime.driver.active.utils.cuOccupancyMaxActiveClusters
     return query(compiled.function, shared, kernel.cluster) * kernel.cluster

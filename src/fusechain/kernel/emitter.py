@@ -70,7 +70,7 @@ class Emitter(Statements):
             code.add("tl.extra.cuda.gdc_launch_dependents()")
 
     def _start(self, axis: Axis) -> list[str]:
-        step = self.tiling.run if axis is self.tiling.shared else self.tiling.blocks[axis]
+        step = self.tiling.run if axis is self.tiling.clustered else self.tiling.blocks[axis]
         return [_times(self._parts[axis], step)] if axis in self._parts else []
 
     def _prefetch(self, first: str) -> None:
@@ -83,8 +83,8 @@ class Emitter(Statements):
             for buffer, (start, length) in self.section.streamed_spans.items():
                 pointer = " + ".join([self.parameters.pointer(buffer), *self.terms(start, (ROWS,))])
                 length //= self.tiling.cluster
-                if self.tiling.shared:
-                    pointer += f" + {self._parts[self.tiling.shared]} * {length}"
+                if self.tiling.clustered:
+                    pointer += f" + {self._parts[self.tiling.clustered]} * {length}"
                 if (size := length * buffer.dtype.itemsize) >= 16:  # It moves only whole runs of 16 bytes.
                     self.code.add(f"prefetch({pointer}, {size}, {row} < {self.row_count})")
         self.names, self.counters = outside

@@ -27,17 +27,19 @@ def place_loads(tiler: Tiler, target: Target, *, is_alone: bool) -> None:
     if tiling.looped:
         return
     if section.sums_rows:
+        if tiling.clustered and any(load.reductions for load in loads):  # Triton can't move an exchange ahead.
+            return
         in_loop = [load for load in loads if not load.axes.isdisjoint(section.rows)]
         fitting = target.shared_bytes * 3 // 4 // (tiler.moved(in_loop) * tiling.rows) + 1
         step = sum(tiling.filled(v.axes) * v.dtype.itemsize for v in streamed if not v.operands[1:]) * tiling.rows
-        tiling.stages = min(fitting, 4 if step <= 24 * 1024 and not tiling.shared else 3)
+        tiling.stages = min(fitting, 4 if step <= 24 * 1024 and not tiling.clustered else 3)
     elif waits and len(loads) > 1:
         # The fence saves a small batch 0.2 µs, but with more registers than this it costs a large one 3%.
         tiling.fence, tiling.bypass_l1 = registers <= 11000, tiler.vector >= 8 and not tiler.is_misaligned
         if 8192 < tiler.width <= 16384 and tiler.vector >= 4 and len(streamed) == _held_values(tiler) == 1:
             # Two programs then share a processor: 94% against 67% for a LayerNorm of width 13,652.
             tiling.late_tables, tiling.registers = True, 32768 // tiling.threads
-        elif tiling.shared and tiler.vector >= 4 and len(streamed) == 1 and registers > 40 * tiling.threads:
+        elif tiling.clustered and tiler.vector >= 4 and len(streamed) == 1 and registers > 40 * tiling.threads:
             tiling.late_tables = True  # 96% against 83% for a LayerNorm of width 65,536.
         elif tiling.late_tables and tiler.vector <= 2:  # Told how many it has, ptxas overlaps the weights' loads.
             held = sum(tiling.filled(load.axes) for load in streamed) // tiling.threads
@@ -55,7 +57,7 @@ def _tiles_ahead(tiler: Tiler) -> int:
     # More tensors, or longer rows, keep memory busy as it is, and would crowd the cache.
     is_few = 0 < len(spans) <= (1 if tiling.looped else 2) and row_bytes <= 2**17 * min(tiling.cluster, 2)
     is_wanted = is_few and tiling.rows == 1 and (is_wide or tiler.is_sparse)
-    return min(PREFETCHED_BYTES // row_bytes, 64 if tiling.shared else 256) if is_wanted else 0
+    return min(PREFETCHED_BYTES // row_bytes, 64 if tiling.clustered else 256) if is_wanted else 0
 
 
 def _held_values(tiler: Tiler) -> int:

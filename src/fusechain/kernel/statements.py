@@ -125,7 +125,7 @@ class Statements(Tile):
         if FOLDS in sides and sides[-1] in over:
             text, sides = STEPS[op].text(text, axis=sides.index(FOLDS)), tuple(s for s in sides if s is not FOLDS)
         text = self._reduced_in_tile(op, text, sides, over)
-        return f'reduce_cluster({text}, "{op}", {self.tiling.cluster})' if self.tiling.shared in over else text
+        return f'reduce_cluster({text}, "{op}", {self.tiling.cluster})' if self.tiling.clustered in over else text
 
     def _reduced_in_tile(self, op: str, text: str, sides: Sides, over: Collection[Axis]) -> str:
         places, vector = [n for n, side in enumerate(sides) if side in over], self.vector(sides)

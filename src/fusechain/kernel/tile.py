@@ -77,7 +77,7 @@ class Tile:
             factor = 1 + doubled
             terms = [f"{term} * 2" if doubled else term for term in start]
             places = f"tl.arange(0, {block * factor})"
-            if axis is self.tiling.shared and self.tiling.run < block:
+            if axis is self.tiling.clustered and self.tiling.run < block:
                 run, places = self.tiling.run * factor, self.code.assign("place", places)
                 places = f"{places} // {run} * {run * self.tiling.cluster} + {places} % {run}"
             text = " + ".join([*terms, *([places] if block > 1 else [])])

@@ -23,20 +23,23 @@ THREADS = 128
 # The most, where the rows leave a choice. Under 4 KB, programs can't start fast enough; over 12, small batches wait.
 PROGRAM_BYTES = 10_000
 RESIDENT = 32768  # The most elements of one tensor that a program keeps in registers.
-CLUSTER = 8  # The largest that every GPU with clusters can run.
+CLUSTER = 8  # The largest that every GPU with clusters can run, and that `reduce_cluster` has slots for.
 
 
 def tile(sections: Sequence[Section], layouts: Mapping[Node, Layout], target: Target) -> list[Tiler]:
-    """For one launch, whose sections all get the most threads that any wants, and clusters of one size."""
-    for cluster in (CLUSTER, 1) if target.is_hopper_or_later else (1,):
+    """For one launch. All sections get the most threads that any wants, and no clusters unless they agree on a size."""
+
+    def tilers(cluster: int) -> list[Tiler]:
         wanted = [Tiler(section, layouts, THREADS, cluster).wanted_threads() for section in sections]
-        tilers = [Tiler(section, layouts, max(target.warp_size, *wanted), cluster) for section in sections]
-        if len({tiler.tiling.cluster for tiler in tilers} - {1}) <= 1:
-            break
-    return tilers
+        return [Tiler(section, layouts, max(target.warp_size, *wanted), cluster) for section in sections]
+
+    found = tilers(CLUSTER if target.is_hopper_or_later else 1)
+    return found if len({tiler.tiling.cluster for tiler in found} - {1}) <= 1 else tilers(1)
 
 
 class Tiler:
+    """Starts from one whole row in a program, and cuts or adds to that."""
+
     def __init__(self, section: Section, layouts: Mapping[Node, Layout], threads: int, cluster: int) -> None:
         self.section, outer = section, {*section.groups, *section.rows}
         self.reductions = [value for value in section.values if value.reduced]
@@ -45,30 +48,22 @@ class Tiler:
         self.per_row = [address for address in section.addresses if outer <= address.axes] or section.addresses
         stores = [write.address for write in section.writes if not write.summed]
         self.streams = [*(section.streamed_loads or section.loads), *stores]
+
+        alignments = _alignments(section, layouts)
+        self.is_misaligned = any(alignments[node] > layout.alignment for node, layout in layouts.items())
         blocks = {axis: _power_of_two(axis.extent) if isinstance(axis.extent, int) else 1 for axis in self.axes}
-        # A misaligned input is loaded value by value, while the others keep their vectors: 93% against 80%.
-        relaxed = set() if section.sums_rows else {a.buffer for a in section.reads} - {a.buffer for a in stores}
-        aligned = {
-            node: found.best_alignment if node in relaxed else found.alignment for node, found in layouts.items()
-        }
-        self.is_misaligned = any(layouts[node].alignment < aligned[node] for node in relaxed)
-        self.tiling = Tiling(blocks, {axis: _vector(axis, self.per_row, aligned) for axis in self.axes}, threads)
+        self.tiling = Tiling(blocks, {axis: _vector(axis, self.per_row, alignments) for axis in self.axes}, threads)
         self.vector = max([count for axis, count in self.tiling.vectors.items() if not axis.rank], default=1)
+
         # A program's least elements, so that each thread has a whole vector, and the bytes that it should move.
         served = threads // 2 if self.is_light else threads
         self.least, self.budget = served * self.vector, max(served // THREADS, 1) * PROGRAM_BYTES
         if any(map(_is_scattered, stores)):  # Computing such addresses takes more loads to hide, if there are any.
             self.budget = self.budget * 2 if section.loads else self.budget // WIDEST_ACCESS
-        self.shares = [axis for axis in self.axes if not axis.is_inner]
-        if self.shares:
-            # This adds up the programs' shares of a sum across rows. A sum for each sample, or of wide rows, has few.
-            # With more than four loads for each thread, ptxas would have some wait for others.
-            self.tiling.looped, self.budget = [*self.shares], 5 * self.least * 4
-            at_once = min(max((2**17 if outer else 2**20) // self.largest, 8), 64 if outer else 256)
-            for shape in self.shapes:
-                blocks |= dict.fromkeys([axis for axis in self.shares if axis in shape][:1], at_once)
+
+        self.loop_over_shares()
         self.spread()
-        self.share(cluster)
+        self.form_cluster(cluster)
         self.loop()
         self.group_rows()
         self.fold()
@@ -83,12 +78,13 @@ class Tiler:
         return max(load.dtype.itemsize, 4 // self.vector)
 
     def widest(self, axis: Axis) -> int:
-        """The most elements that a program has of a value with this axis. Neighbour pairs count as two."""
+        """The most elements that a program has of one value with this axis. A pair of neighbours counts as two."""
         is_paired = any(read.offset.coefficient(other) == 2 for read in self.section.reads for other in self.axes)
         return max(self.tiling.filled(shape) for shape in self.shapes if axis in shape) * (1 + is_paired)
 
     @property
     def largest(self) -> int:
+        """The size of a row's largest value, with its padding."""
         return max(map(self.tiling.size, self.shapes))
 
     @property
@@ -127,6 +123,17 @@ class Tiler:
         )
         return len(section.streamed_loads) > 1 and not waits and not is_padded
 
+    def loop_over_shares(self) -> None:
+        """For the kernel that adds up the programs' shares of a sum across rows."""
+        if shares := [axis for axis in self.axes if not axis.is_inner]:
+            # Four vectors of fp32 for each thread, and the result. With more, ptxas has some loads wait for others.
+            self.tiling.looped, self.budget = shares, (4 + 1) * 4 * self.least
+            # A sum of wide rows, or one for each sample, has few shares.
+            elements, most = (2**17, 64) if self.section.groups or self.section.rows else (2**20, 256)
+            at_once = min(max(elements // self.largest, 8), most)
+            for shape in self.shapes:
+                self.tiling.blocks |= dict.fromkeys([axis for axis in shares if axis in shape][:1], at_once)
+
     def spread(self) -> None:
         """An axis that nothing reduces is divided among programs."""
         tiling, writes = self.tiling, self.section.writes
@@ -145,24 +152,25 @@ class Tiler:
                 if tiling.blocks[axis] < whole:
                     tiling.spread[axis] = math.ceil(axis.extent / tiling.blocks[axis])
 
-    def share(self, cluster: int) -> None:
+    def form_cluster(self, most: int) -> None:
         """A wide row is divided among a cluster of programs: 98% against 80% for add + RMSNorm of width 19,446."""
         tiling, section = self.tiling, self.section
-        part = 2048 if section.sums_rows else 4096
+        part = 2048 if section.sums_rows else 4096  # What THREADS hold with room for several programs on a processor.
+        # Up to these widths, one program is as fast.
         limit = 8192 if section.sums_rows or len(section.streamed_loads) > 1 else 12288
         for axis in self.axes:
             # Totals, as for each of several segments, take less room than rows.
             held = max(self.width, self.widest(axis) // 2) if section.sums_rows else self.widest(axis)
-            if isinstance(axis.extent, int) and held > limit and self.can_share(axis):
-                count = min(math.ceil(self.widest(axis) / part), cluster, axis.extent // 2)
+            if isinstance(axis.extent, int) and held > limit and self.can_cluster(axis):
+                count = min(math.ceil(self.widest(axis) / part), most, axis.extent // 2)
                 if count > 1:
-                    tiling.shared, tiling.spread[axis] = axis, count
+                    tiling.clustered, tiling.spread[axis] = axis, count
                     tiling.blocks[axis] = _power_of_two(math.ceil(axis.extent / count))
                     within = max(tiling.size(a for a in shape if a.rank < axis.rank) for shape in self.shapes)
                     tiling.run = max(tiling.threads * self.vector // within, 1)
                     return
 
-    def can_share(self, axis: Axis) -> bool:
+    def can_cluster(self, axis: Axis) -> bool:
         """Only scalars are exchanged. Every program of the cluster stores them, so they can't be updated in place."""
         section, tiling = self.section, self.tiling
         across = [value for value in self.reductions if axis in value.reduced]
@@ -178,25 +186,26 @@ class Tiler:
     def loop(self) -> None:
         """What is still too wide for registers is looped over. A sum across rows needs registers for its totals too."""
         tiling = self.tiling
-        streams = _power_of_two(sum(map(self.load_bytes, self.section.streamed_loads)) // 2)  # Counted in bf16 rows.
+        rows = _power_of_two(sum(map(self.load_bytes, self.section.streamed_loads)) // 2)  # Counted as if in bf16.
+        room = RESIDENT // 2 if tiling.clustered else RESIDENT  # A cluster needs two programs on a processor.
         # Two rows of 18,944 reach 100% in registers, and 50% looped. Wider than this, they would spill.
-        two_rows = RESIDENT // 2 if self.section.sums_rows else RESIDENT * 7 // 8
-        limit = RESIDENT if streams == 1 else two_rows if streams == 2 else RESIDENT // (2 if streams <= 8 else 4)
+        two_rows = room // 2 if self.section.sums_rows else room * 7 // 8
+        limit = room if rows == 1 else two_rows if rows == 2 else room // (2 if rows <= 8 else 4)
         quantises = any(write.address.dtype.itemsize == 1 for write in self.section.writes)
-        step = RESIDENT // (4 if self.section.sums_rows else min(streams * (2 if quantises else 1), 8))
+        step = room // (4 if self.section.sums_rows else min(rows * (2 if quantises else 1), 8))
         for axis in self.axes:
-            is_whole = axis is tiling.shared or axis not in tiling.spread
-            least = 2 if axis is tiling.shared else 1  # The cluster may overshoot, and a side of 1 has no mask.
-            if axis.is_inner and is_whole and tiling.blocks[axis] > least and self.widest(axis) > limit:
+            is_whole = axis is tiling.clustered or axis not in tiling.spread
+            smallest = 2 if axis is tiling.clustered else 1  # The cluster may overshoot, and a side of 1 has no mask.
+            if axis.is_inner and is_whole and tiling.blocks[axis] > smallest and self.widest(axis) > limit:
                 tiling.looped.append(axis)
-                while tiling.blocks[axis] > least and self.widest(axis) > step:
+                while tiling.blocks[axis] > smallest and self.widest(axis) > step:
                     tiling.blocks[axis] //= 2
-        if tiling.shared:
-            tiling.run = min(tiling.run, tiling.blocks[tiling.shared])
+        if tiling.clustered:
+            tiling.run = min(tiling.run, tiling.blocks[tiling.clustered])
 
     def group_rows(self) -> None:
         """Narrow rows share a program."""
-        if not self.section.rows or self.tiling.looped or self.tiling.shared:
+        if not self.section.rows or self.tiling.looped or self.tiling.clustered:
             return
         budget = self.budget
         if self.is_wide_sum:  # More rows hide the waits, 87% against 84%, unless they are padded: 74% against 87%.
@@ -226,14 +235,15 @@ class Tiler:
         section, tiling, width = self.section, self.tiling, self.width
         waits_more = len(self.reductions) > len(section.streamed_loads) == len(section.writes) == 1 and width <= 4096
         wanted = _power_of_two(width // (36 if self.vector <= 2 or waits_more else 32) + 1)
-        if self.shares:
+        if not all(axis.is_inner for axis in self.axes):
             return 2 * THREADS
         if self.is_light and not tiling.looped:
             return min(max(wanted, 2 * THREADS), 512)
+        if tiling.clustered:  # With up to 48 elements each, more programs fit, and hide each other's exchanges.
+            is_lean = section.sums_rows or tiling.looped
+            return min(max(wanted if is_lean else _power_of_two(width // 48), THREADS), 512)
         if tiling.looped:  # It fills its processor, so that few enough rows are in flight to stay in the L2 cache.
             return 1024 if self.is_wide_sum else min(max(wanted, THREADS), 1024)
-        if tiling.shared:  # Many small programs hide each other's exchanges.
-            return min(max(wanted if section.sums_rows else _power_of_two(width // 48), THREADS), 512)
         if self.is_wide_sum:
             return min(max(_power_of_two(width // 16), THREADS), 256 if width <= 8192 else 512)
         if section.sums_rows:  # 83% against 74% at width 384.
@@ -250,6 +260,13 @@ def _power_of_two(count: int) -> int:
 
 def _is_scattered(address: Address) -> bool:
     return any(not isinstance(term, Axis) and term.axes == address.axes for term in address.operands)
+
+
+def _alignments(section: Section, layouts: Mapping[Node, Layout]) -> dict[Node, int]:
+    """A misaligned input is loaded value by value, while the other tensors keep their vectors: 93% against 80%."""
+    inputs = {read.buffer for read in section.reads} - {write.address.buffer for write in section.writes}
+    excused = set() if section.sums_rows else inputs
+    return {node: layout.best_alignment if node in excused else layout.alignment for node, layout in layouts.items()}
 
 
 def _vector(axis: Axis, addresses: list[Address], alignments: Mapping[Node, int]) -> int:

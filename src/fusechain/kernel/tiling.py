@@ -19,7 +19,7 @@ class Tiling:
     threads: int
     rows: int = 1
     spread: dict[Axis, int] = field(default_factory=dict)  # Among how many programs an axis is divided.
-    shared: Axis | None = None  # A spread axis that is reduced. Its programs form a cluster.
+    clustered: Axis | None = None  # A spread axis that is reduced. Its programs form a cluster.
     run: int = 1  # They take turns along it in runs of this length, so that only their last pass needs a mask.
     looped: list[Axis] = field(default_factory=list)  # Axes whose blocks one program takes in turn.
     folds: int = 1  # A lone axis may be cut into this many runs, which lie in the same threads.
@@ -36,7 +36,7 @@ class Tiling:
 
     @property
     def cluster(self) -> int:
-        return self.spread[self.shared] if self.shared else 1
+        return self.spread[self.clustered] if self.clustered else 1
 
     def stride(self, axis: Axis) -> int:
         """How much of an axis all of a row's programs take at once."""

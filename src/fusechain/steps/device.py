@@ -49,8 +49,9 @@ def reduce_tile(x: tl.tensor, op: tl.constexpr, warps: tl.constexpr, per_warp: t
     return _join(last, other, op)
 
 
-# Two mailboxes in shared memory, each with eight slots and a barrier that counts the bytes that arrive. They are used
-# in turn, so a program that is one exchange ahead overwrites nothing. Cluster-wide barriers would cost 10-15% more.
+# Two mailboxes of 72 bytes in shared memory: eight slots, then a barrier that counts the bytes that arrive. They are
+# used in turn. A program sends only when all its warps have read the last exchange, so one that is ahead overwrites
+# nothing. With cluster-wide barriers in their place, a backward loses 10 points of copy speed.
 _OPEN_MAILBOXES = tl.constexpr(""".shared .align 8 .b64 mailboxes[18]; .reg .b32 exchanges;
 {.reg .pred p; mov.u32 exchanges, 0; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;
 @p mbarrier.init.shared.b64 [mailboxes + 64], 1; @p mbarrier.init.shared.b64 [mailboxes + 136], 1;
