@@ -25,7 +25,7 @@ def test_widths(width, way, kernels):
     check(fc.add_rms_norm, x, r, w, out=(x, r))
     check(fc.rms_norm, x[:0], w, launches=0)
     assert all((kernel.cluster > 1) == (way == "cluster") for kernel in kernels)
-    assert ("tl.range" in kernels[1].source) == (width > (114688 if way == "cluster" else 28672))
+    assert ("tl.range" in kernels[1].source) == (width > (131072 if way == "cluster" else 28672))
 
 
 @pytest.mark.parametrize("format", [E4M3, fc.FP8_BLOCK, fc.MXFP8.with_layout("tiled"), fc.NVFP4.with_layout("tiled")])

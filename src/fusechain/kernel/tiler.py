@@ -49,8 +49,13 @@ class Tiler:
         stores = [write.address for write in section.writes if not write.summed]
         self.streams = [*(section.streamed_loads or section.loads), *stores]
 
-        alignments = _alignments(section, layouts)
-        self.is_misaligned = any(alignments[node] > layout.alignment for node, layout in layouts.items())
+        # A misaligned input is loaded value by value, while the other tensors keep their vectors: 93% against 80%.
+        # That doesn't pay in the short runs of heads, nor in a sum across rows.
+        inputs = {read.buffer for read in section.reads} - {store.buffer for store in stores}
+        excused = inputs if len(self.axes) == 1 and not section.sums_rows else set()
+        alignments = {node: layout.alignment for node, layout in layouts.items()}
+        alignments |= {node: layouts[node].best_alignment for node in excused}
+        self.is_misaligned = any(alignments[node] > layouts[node].alignment for node in excused)
         blocks = {axis: _power_of_two(axis.extent) if isinstance(axis.extent, int) else 1 for axis in self.axes}
         self.tiling = Tiling(blocks, {axis: _vector(axis, self.per_row, alignments) for axis in self.axes}, threads)
         self.vector = max([count for axis, count in self.tiling.vectors.items() if not axis.rank], default=1)
@@ -187,12 +192,14 @@ class Tiler:
         """What is still too wide for registers is looped over. A sum across rows needs registers for its totals too."""
         tiling = self.tiling
         rows = _power_of_two(sum(map(self.load_bytes, self.section.streamed_loads)) // 2)  # Counted as if in bf16.
-        room = RESIDENT // 2 if tiling.clustered else RESIDENT  # A cluster needs two programs on a processor.
         # Two rows of 18,944 reach 100% in registers, and 50% looped. Wider than this, they would spill.
-        two_rows = room // 2 if self.section.sums_rows else room * 7 // 8
-        limit = room if rows == 1 else two_rows if rows == 2 else room // (2 if rows <= 8 else 4)
+        two_rows = RESIDENT // 2 if self.section.sums_rows else RESIDENT * 7 // 8
+        limit = RESIDENT if rows == 1 else two_rows if rows == 2 else RESIDENT // (2 if rows <= 8 else 4)
         quantises = any(write.address.dtype.itemsize == 1 for write in self.section.writes)
-        step = room // (4 if self.section.sums_rows else min(rows * (2 if quantises else 1), 8))
+        step = RESIDENT // (4 if self.section.sums_rows else min(rows * (2 if quantises else 1), 8))
+        if tiling.clustered:  # Its programs have at most 512 threads.
+            limit = min(limit, RESIDENT // (4 if self.section.sums_rows else 2))
+            step = min(step, limit)
         for axis in self.axes:
             is_whole = axis is tiling.clustered or axis not in tiling.spread
             smallest = 2 if axis is tiling.clustered else 1  # The cluster may overshoot, and a side of 1 has no mask.
@@ -240,8 +247,8 @@ class Tiler:
         if self.is_light and not tiling.looped:
             return min(max(wanted, 2 * THREADS), 512)
         if tiling.clustered:  # With up to 48 elements each, more programs fit, and hide each other's exchanges.
-            is_lean = section.sums_rows or tiling.looped
-            return min(max(wanted if is_lean else _power_of_two(width // 48), THREADS), 512)
+            wanted = wanted if section.sums_rows else _power_of_two(width // 48)
+            return 512 if tiling.looped else min(max(wanted, THREADS), 512)
         if tiling.looped:  # It fills its processor, so that few enough rows are in flight to stay in the L2 cache.
             return 1024 if self.is_wide_sum else min(max(wanted, THREADS), 1024)
         if self.is_wide_sum:
@@ -260,13 +267,6 @@ def _power_of_two(count: int) -> int:
 
 def _is_scattered(address: Address) -> bool:
     return any(not isinstance(term, Axis) and term.axes == address.axes for term in address.operands)
-
-
-def _alignments(section: Section, layouts: Mapping[Node, Layout]) -> dict[Node, int]:
-    """A misaligned input is loaded value by value, while the other tensors keep their vectors: 93% against 80%."""
-    inputs = {read.buffer for read in section.reads} - {write.address.buffer for write in section.writes}
-    excused = set() if section.sums_rows else inputs
-    return {node: layout.best_alignment if node in excused else layout.alignment for node, layout in layouts.items()}
 
 
 def _vector(axis: Axis, addresses: list[Address], alignments: Mapping[Node, int]) -> int:
