@@ -43,6 +43,16 @@ def test_any_width(width):
     check(fc.add_rms_norm, x, r, w, out=(x, r))
 
 
+@pytest.mark.parametrize("width", [32, 42, 110, 138, 237, 288, 4096, 16384])
+def test_narrow_and_misaligned_rows(width):
+    x, w = randn(37 if width < 1000 else 3, width + 1)[:, 1:], randn(width)
+    for rows in (x, x.contiguous()):
+        check(fc.layer_norm, rows, w, w, quant=torch.int8)
+        check(fc.geglu, rows, rows)
+        check(fc.fuse(lambda x: x.float().amax(-1)), rows, exact=True)
+        check(fc.rms_norm, rows, w, out=rows)
+
+
 @pytest.mark.parametrize(
     ("x_dtype", "w_dtype", "out_dtype"), [(BF16, FP32, None), (FP32, FP16, BF16), (FP16, BF16, FP32)]
 )

@@ -42,6 +42,13 @@ def test_pairs_groups_and_segments():
     check(fc.layer_norm, x, randn(3, 70000), segments=(1, 0, 3))
 
 
+@pytest.mark.parametrize("shape", [(2, 2052, 12), (2, 2048, 24), (2, 12, 2052)])
+def test_a_norm_over_two_axes_that_lie_in_either_order(shape):
+    function = fc.fuse(lambda x: torch.nn.functional.layer_norm(x, x.shape[1:]))
+    check(function, randn(*shape))
+    check(function, randn(*shape).mT)
+
+
 def test_tensors_of_different_widths_in_one_launch():
     for widths in [(13000, 40000), (40000, 96), (20000, 20000)]:
         check(fc.fuse(lambda a, b: (fc.rms_norm(a), fc.l2_norm(b))), *(randn(3, width) for width in widths))

@@ -172,7 +172,7 @@ class Tiler:
                     tiling.clustered, tiling.spread[axis] = axis, count
                     tiling.blocks[axis] = _power_of_two(math.ceil(axis.extent / count))
                     within = max(tiling.size(a for a in shape if a.rank < axis.rank) for shape in self.shapes)
-                    tiling.run = max(tiling.threads * self.vector // within, 1)
+                    tiling.run = max(tiling.threads * self.vector // within, tiling.vectors[axis])
                     return
 
     def can_cluster(self, axis: Axis) -> bool:
@@ -224,7 +224,7 @@ class Tiler:
     def fold(self) -> None:
         """Give each narrow row few threads, where many would idle in padding or have much to exchange.
 
-        That gives 100% against 81% for GeGLU of width 138, and 0.9 µs against 1.6 for RMSNorm of 41 by 110.
+        That gives 94% against 75% for GeGLU of width 138, and 0.9 µs against 1.6 for RMSNorm of 41 by 110.
         """
         tiling = self.tiling
         if self.section.sums_rows:  # In the end its totals have more threads to cross.
