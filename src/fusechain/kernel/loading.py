@@ -43,7 +43,9 @@ def place_loads(tiler: Tiler, target: Target, *, is_alone: bool) -> None:
             tiling.late_tables = True  # 96% against 83% for a LayerNorm of width 65,536.
         elif tiling.late_tables and tiler.vector <= 2:  # Told how many it has, ptxas overlaps the weights' loads.
             held = sum(tiling.filled(load.axes) for load in streamed) // tiling.threads
-            tiling.registers, tiling.ahead = min((held + 47) // 8 * 8, 65536 // tiling.threads, 255), 0
+            needed, most = (held + 47) // 8 * 8, 65536 // tiling.threads
+            # A program that has its processor to itself may as well have every register.
+            tiling.registers, tiling.ahead = min(needed if 2 * needed <= most else most, 255), 0
 
 
 def _tiles_ahead(tiler: Tiler) -> int:
