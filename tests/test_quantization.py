@@ -1,5 +1,3 @@
-import re
-
 import pytest
 import torch
 from support import (
@@ -163,7 +161,7 @@ def test_bad_formats():
 
 def test_groups_that_blocks_do_not_divide_are_each_reduced_once(kernels):
     check(fc.rms_norm, randn(3, 1280), randn(1280), group_size=320, quant=fc.FP8_BLOCK)
-    assert "tl.range" not in kernels[0].source and len(re.findall(r"sum\w* = ", kernels[0].source)) == 4
+    assert "tl.range" not in kernels[0].source and kernels[0].source.count("tl.sum") == 4
 
 
 @pytest.mark.parametrize("width", [18944, 28672])

@@ -136,6 +136,24 @@ def test_hopper_code_has_wide_loads_and_no_spills(name, tmp_path):
     assert not re.search(r"\b(mul|add)\.f32", kernel.asm["ptx"])
 
 
+SPILLING = {
+    "argmax, 256000 wide": (fc.fuse(lambda x: x.max(-1)), (empty(4, 256000),), {}),
+    "fp32, 131072 wide": (
+        fc.layer_norm,
+        (empty(9, 131072, dtype=FP32), *[empty(131072, dtype=FP32) for _ in "wb"]),
+        {},
+    ),
+    "int8, 49151 wide": (fc.add_layer_norm, *residual(49151, quant=torch.int8, input_bias=empty(49151))),
+}
+
+
+@pytest.mark.xfail(reason="these still spill", raises=AssertionError, strict=driver.is_triton_3_6())
+@pytest.mark.parametrize("name", SPILLING)
+def test_no_wide_row_spills(name, tmp_path):
+    function, args, kwargs = SPILLING[name]
+    assert not spills(fc.explain(function, *args, **kwargs).compile()[0], tmp_path)
+
+
 @pytest.mark.parametrize("width", [13652, 65536, 81920, 131072])
 def test_a_wide_backward_does_not_spill(width, tmp_path):
     kernel, _ = backward_kernels(fc.layer_norm, empty(9, width), empty(width), empty(width))
@@ -150,6 +168,11 @@ def test_a_backward_compiles_whose_load_waits_for_its_cluster():
 
 def test_threads_lie_along_the_columns_of_narrow_misaligned_rows():
     (kernel,) = fc.explain(fc.bias_gelu, empty(65, 65)[:, 1:], empty(64)).compile()
+    assert set(re.findall(r"order = \[\d, \d\]", kernel.asm["ttgir"])) == {"order = [1, 0]"}
+
+
+def test_threads_lie_along_the_columns_of_narrow_odd_rows():
+    (kernel,) = fc.explain(fc.bias_gelu, empty(65, 63), empty(63)).compile()
     orders = re.findall(r"order = \[([\d, ]+)\]", kernel.asm["ttgir"])
     assert orders and all(int(order[0]) == order.count(",") for order in orders)
 
