@@ -70,6 +70,7 @@ def _assembly(text, constraints, operands, dtype, *unused):
         "e4m3x2": lambda x: x.to(tl.float8e4nv).to(dtype, bitcast=True),
         "e5m2x2": lambda x: x.to(tl.float8e5).to(dtype, bitcast=True),
         "f16x2": lambda x: x.to(dtype),
+        "div.rn": _divide_four,
         "trap": lambda: None,
         "mbarrier.init": lambda: None,
         "st.async": _exchange,
@@ -79,6 +80,11 @@ def _assembly(text, constraints, operands, dtype, *unused):
         "rcp": lambda x: 1 / x,
     }
     return next(meaning for word, meaning in meanings.items() if word in getattr(text, "value", text))(*operands)
+
+
+def _divide_four(x, divisor, inverse, least):
+    quotient = tl.fma(tl.fma(x * inverse, divisor, x * -1) * -1, inverse, x * inverse)
+    return tl.where((tl.abs(quotient) >= least) | (x == least * 0), quotient, tl.div_rn(x, divisor))
 
 
 def _prefetch(start, length, is_there):

@@ -211,6 +211,23 @@ def test_special_values_pass_through():
     check(fc.fuse(lambda x: (x.to(E4M3), x.to(E5M2), x.to(FP16), x.to(BF16))), x, exact=True)
 
 
+@pytest.mark.parametrize("width", [4, 5, 57, 256, 4096])
+def test_division_by_a_shared_value_is_exact(width, kernels):
+    """Dividends and divisors of every size, so that quotients and remainders overflow and underflow."""
+    edges = tensor([0.0, 1e-45, 1e-39, 1.1e-37, 1e-30, 1 - 2**-24, 1.0, 3.0, 6.0, 9e36, 3.4e38, math.inf, math.nan])
+    rows = 2 ** (24 if DEVICE == "cuda" else 16) // max(width, 64) + 128
+    x = torch.randint(-(2**31), 2**31, (rows, width), device=DEVICE).int().view(FP32)
+    divisor = torch.randint(2**31, (rows, 1), device=DEVICE).int().view(FP32)
+    edges = torch.cat([edges, -edges])
+    x[:, 1], divisor[:26, 0] = edges[torch.randint(26, (rows,))], edges
+    x[:52, 4:], x[:52:2, :4] = x[:52, 4:] * 0, 0  # A neighbour's full division would hide a zero's wrong sign.
+    divisor[26:52, 0] = edges.roll(1)
+    divide = fc.fuse(lambda x, divisor: x / divisor)
+    check(divide, x, divisor, exact=True)
+    check(divide, torch.randn_like(x) * divisor, divisor, exact=True)
+    assert "divide_exactly" in kernels[0].source
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_nan_to_num(dtype):
     x = tensor([[0.0, math.inf, -math.inf, math.nan, -1.0]], dtype)

@@ -178,6 +178,31 @@ def divide_by_shared(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return tl.where(quotient == quotient, quotient, x * boost * _inverse(scale * boost))
 
 
+# The Newton step of `divide_by_bound`, for four values. If a quotient is under its bound, other than a zero's, or either
+# is NaN, all four are divided in full. Written apart from the branch, the steps would all run first, and take registers.
+_NEWTON = """mul.rn.f32 {q}, {x}, {inverse}; neg.f32 a, {x}; fma.rn.f32 a, {q}, {divisor}, a;
+neg.f32 a, a; fma.rn.f32 {q}, a, {inverse}, {q}; mul.rn.f32 a, {least}, 0.0; setp.eq.f32 p, {x}, a;
+abs.f32 a, {q}; setp.ge.or.f32 p, a, {least}, p; and.pred all, all, p;"""
+_PLACES = [dict(zip(["q", "x", "divisor", "inverse", "least"], (f"${n}" for n in range(k, 20, 4)))) for k in range(4)]
+_DIVIDE_FOUR = tl.constexpr(
+    "{.reg .pred p, all; .reg .f32 a; mov.pred all, 1;"
+    + "".join(map(_NEWTON.format_map, _PLACES))
+    + "@all bra done;"
+    + "".join(map("div.rn.f32 {q}, {x}, {divisor};".format_map, _PLACES))
+    + "done:}"
+)
+
+
+@triton.jit
+def divide_exactly(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """`divide` in half the instructions, for a divisor that many values share."""
+    inverse, is_ordinary = _inverse(divisor), (divisor > 1e-37) & (divisor < 1e37)
+    # Below this, the quotient or its remainder could be subnormal.
+    least = tl.where(is_ordinary, tl.maximum(1e-30 * inverse, 1e-37), float("nan"))
+    operands = x, divisor, inverse, least
+    return tl.inline_asm_elementwise(_DIVIDE_FOUR, "=&f," * 4 + "f," * 15 + "f", operands, tl.float32, True, 4)
+
+
 @triton.jit
 def round_pairs(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """``x.to(dtype)``. Left alone, the compiler rounds a value that is widened again in a slow unit."""
