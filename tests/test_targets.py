@@ -1,7 +1,8 @@
 """Kernels compile for GPUs that needn't be here, and the code for an H100 has wide loads and no spills."""
 
+import math
 import re
-import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from test_spellings import CLOSE, EXACT, WITH_NUMBERS
 
 import fusechain as fc
 from fusechain.graph import expr
-from fusechain.kernel import driver
+from fusechain.kernel import compiler, driver
 from fusechain.kernel.build import build
 from fusechain.kernel.target import Target
 from fusechain.tracing import gradient
@@ -37,6 +38,11 @@ def packed_qkv():
 
 def residual(width, dtype=BF16, **options):
     return (*(empty(9, width, dtype=dtype) for _ in "xr"), *(empty(width, dtype=dtype) for _ in "wb")), options
+
+
+def keeps_many_values(x):
+    values = [x.exp(), x.tanh(), x.sigmoid(), x.erf(), x.abs().sqrt()]
+    return math.prod(value - sum(values).mean(-1, keepdim=True) for value in values)
 
 
 CALLS = {
@@ -75,6 +81,13 @@ WIDE_CALLS |= {
     "fp4, 262144 wide": (fc.rms_norm, (empty(4, 262144), empty(262144)), {"quant": fc.NVFP4}),
     "tiled fp4, 262144 wide": (fc.add_layer_norm, *residual(262144, BF16, quant=fc.NVFP4.with_layout("tiled"))),
     "argmax, 262144 wide": (fc.fuse(lambda x: x.max(-1)), (empty(4, 262144),), {}),
+    "argmax, 256000 wide": (fc.fuse(lambda x: x.max(-1)), (empty(4, 256000),), {}),
+    "fp32, 131072 wide": (fc.layer_norm, residual(131072, FP32)[0][1:], {}),
+    "int8, 49151 wide": (fc.add_layer_norm, *residual(49151, quant=torch.int8, input_bias=empty(49151))),
+    "int8, 196604 wide": (fc.add_layer_norm, *residual(196604, FP32, quant=torch.int8, input_bias=empty(196604))),
+    "9084 wide": (fc.add_layer_norm, *residual(9084)),
+    "mxfp8, 12288 wide": (fc.rms_norm, (empty(9, 12288), empty(12288)), {"quant": fc.MXFP8.with_layout("tiled")}),
+    "many values, 131072 wide": (fc.fuse(keeps_many_values), (empty(9, 131072, dtype=FP32),), {}),
     "five rows, 16383 wide": (fc.add_ada_layer_norm, empty(5, 2, 4, 16383).unbind(), {}),
 }
 
@@ -112,10 +125,8 @@ def backward_kernels(function, *args, target="sm_90"):
     return build(chain, operands, traced.values, Target.named(target), {}).kernels
 
 
-def spills(compiled, tmp_path):
-    (tmp_path / "kernel.cubin").write_bytes(compiled.kernel)
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
-    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+def spills(compiled):
+    return compiler.usage(compiled)[1]
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -127,37 +138,27 @@ def test_backward_compiles(target, width):
 
 
 @pytest.mark.parametrize("name", CALLS | WIDE_CALLS)
-def test_hopper_code_has_wide_loads_and_no_spills(name, tmp_path):
+def test_hopper_code_has_wide_loads_and_no_spills(name):
     function, args, kwargs = (CALLS | WIDE_CALLS)[name]
     (kernel,) = fc.explain(function, *args, **kwargs).compile("sm_90")
-    assert not spills(kernel, tmp_path)
+    assert not spills(kernel)
     assert args[0].shape[-1] % 8 or re.search(r"ld\.global[\w.:]*\.v[24]\.b32", kernel.asm["ptx"])
     # Fusing a product into a sum would drop a rounding.
     assert not re.search(r"\b(mul|add)\.f32", kernel.asm["ptx"])
 
 
-SPILLING = {
-    "argmax, 256000 wide": (fc.fuse(lambda x: x.max(-1)), (empty(4, 256000),), {}),
-    "fp32, 131072 wide": (
-        fc.layer_norm,
-        (empty(9, 131072, dtype=FP32), *[empty(131072, dtype=FP32) for _ in "wb"]),
-        {},
-    ),
-    "int8, 49151 wide": (fc.add_layer_norm, *residual(49151, quant=torch.int8, input_bias=empty(49151))),
-}
-
-
-@pytest.mark.xfail(reason="these still spill", raises=AssertionError, strict=driver.is_triton_3_6())
-@pytest.mark.parametrize("name", SPILLING)
-def test_no_wide_row_spills(name, tmp_path):
-    function, args, kwargs = SPILLING[name]
-    assert not spills(fc.explain(function, *args, **kwargs).compile()[0], tmp_path)
+def test_a_kernel_that_spills_is_compiled_again_with_more_registers(monkeypatch):
+    """Under this limit, 32 values in each thread must spill."""
+    job = driver.job
+    monkeypatch.setattr(driver, "job", lambda kernel, target: job(replace(kernel, registers=24), target))
+    explanation = fc.explain(fc.layer_norm, empty(9, 4096, dtype=FP32))
+    assert not spills(explanation.compile()[0])
 
 
 @pytest.mark.parametrize("width", [13652, 65536, 81920, 131072])
-def test_a_wide_backward_does_not_spill(width, tmp_path):
+def test_a_wide_backward_does_not_spill(width):
     kernel, _ = backward_kernels(fc.layer_norm, empty(9, width), empty(width), empty(width))
-    assert not spills(driver.compile(kernel, Target.named("sm_90")), tmp_path)
+    assert not spills(driver.compile(kernel, Target.named("sm_90")))
 
 
 def test_a_backward_compiles_whose_load_waits_for_its_cluster():

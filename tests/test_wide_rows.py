@@ -34,6 +34,15 @@ def test_formats(format, width):
     check(fc.rms_norm, randn(3, width), randn(width), quant=format)
 
 
+def test_a_row_with_many_values_alive_is_looped_over(way, kernels):
+    def function(x):
+        values = [x.abs(), x.relu(), x * x, x.clamp(-1, 1), -x]
+        return sum(value * sum(values).amax(-1, keepdim=True) for value in values)
+
+    check(fc.fuse(function), randn(2, 131072 if way == "cluster" else 16384, dtype=FP32), exact=True)
+    assert "tl.range" in kernels[0].source
+
+
 def test_pairs_groups_and_segments():
     x = randn(4, 70000)
     check(fc.swiglu, x, interleaved=True, quant=E4M3)

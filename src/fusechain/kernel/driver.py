@@ -15,7 +15,7 @@ import torch
 from . import cache, workers
 from .compiler import Job
 from .program import Kernel
-from .target import Target
+from .target import REGISTERS, Target
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def _resident(compiled: Any, kernel: Kernel, device: torch.device) -> int:
     gpu, shared = torch.cuda.get_device_properties(device), compiled.metadata.shared
     registers = -(-max(compiled.n_regs, 1) // 8) * 8 * kernel.threads  # They are handed out in eights.
     # The driver keeps 1 KiB of shared memory for each program.
-    limits = (65536 // registers, gpu.shared_memory_per_multiprocessor // (shared + 1024), 1024 // kernel.threads)
+    limits = (REGISTERS // registers, gpu.shared_memory_per_multiprocessor // (shared + 1024), 1024 // kernel.threads)
     each = max(min(limits), 1)
     if kernel.cluster == 1:
         return gpu.multi_processor_count * each

@@ -5,11 +5,8 @@ The percentages are shares of copy speed on an H100.
 
 from __future__ import annotations
 
-from collections import Counter
-
-from .target import Target
-from .tiler import Tiler
-from .values import Address, Value, Write
+from .target import REGISTERS, Target, share_of_registers
+from .tiler import THREADS, Tiler
 
 PREFETCHED_BYTES = 4 * 2**20  # From 3 to 5 MB serve alike. More is evicted before its turn.
 
@@ -36,16 +33,16 @@ def place_loads(tiler: Tiler, target: Target, *, is_alone: bool) -> None:
     elif waits and len(loads) > 1:
         # The fence saves a small batch 0.2 µs, but with more registers than this it costs a large one 3%.
         tiling.fence, tiling.bypass_l1 = registers <= 11000, tiler.vector >= 8 and not tiler.is_misaligned
-        if 8192 < tiler.width <= 16384 and tiler.vector >= 4 and len(streamed) == _held_values(tiler) == 1:
-            # Two programs then share a processor: 94% against 67% for a LayerNorm of width 13,652.
-            tiling.late_tables, tiling.registers = True, 32768 // tiling.threads
-        elif tiling.clustered and tiler.vector >= 4 and len(streamed) == 1 and registers > 40 * tiling.threads:
-            tiling.late_tables = True  # 96% against 83% for a LayerNorm of width 65,536.
+        is_one_row = tiler.vector >= 4 and len(streamed) == 1
+        if is_one_row and 8192 < tiler.width <= 16384 and tiler.held(*tiler.axes) < 17000:
+            # Two programs then share a processor: 90% against 79% for an fp32 LayerNorm of width 131,072.
+            tiling.late_tables, tiling.registers = True, share_of_registers(tiling.threads, programs=2)
+        elif tiling.clustered:
+            # 96% against 83% for a LayerNorm of width 65,536.
+            tiling.late_tables |= is_one_row and registers > 40 * tiling.threads
         elif tiling.late_tables and tiler.vector <= 2:  # Told how many it has, ptxas overlaps the weights' loads.
-            held = sum(tiling.filled(load.axes) for load in streamed) // tiling.threads
-            needed, most = (held + 47) // 8 * 8, 65536 // tiling.threads
-            # A program that has its processor to itself may as well have every register.
-            tiling.registers, tiling.ahead = min(needed if 2 * needed <= most else most, 255), 0
+            needed = sum(tiling.filled(load.axes) for load in streamed) + 40 * tiling.threads
+            tiling.registers, tiling.ahead = share_of_registers(tiling.threads, REGISTERS // needed), 0
 
 
 def _tiles_ahead(tiler: Tiler) -> int:
@@ -58,18 +55,5 @@ def _tiles_ahead(tiler: Tiler) -> int:
     is_wide = tiling.cluster > 1 or (tiling.threads >= 256 and (tiler.width > 5120 or tiler.vector < 8))
     # More tensors, or longer rows, keep memory busy as it is, and would crowd the cache.
     is_few = 0 < len(spans) <= (1 if tiling.looped else 2) and row_bytes <= 2**17 * min(tiling.cluster, 2)
-    is_wanted = is_few and tiling.rows == 1 and (is_wide or tiler.is_sparse)
+    is_wanted = is_few and tiling.rows == 1 and (is_wide or (tiler.is_sparse and tiling.threads >= THREADS))
     return min(PREFETCHED_BYTES // row_bytes, 64 if tiling.clustered else 256) if is_wanted else 0
-
-
-def _held_values(tiler: Tiler) -> int:
-    """The most values as large as the tile that must wait in registers for one reduction."""
-    section = tiler.section
-    users: list[Value | Write] = [*section.values, *section.writes]
-    last_use = Counter[Value]()  # In reductions that come before it.
-    for user in users:
-        stage = max((operand.reductions for operand in user.operands), default=0)
-        last_use |= Counter(dict.fromkeys(user.operands, stage))
-    whole = [v for v in last_use if {*section.rows} <= v.axes and tiler.tiling.size(v.axes) == tiler.largest]
-    spans = [range(value.reductions, last_use[value]) for value in whole if not isinstance(value, Address)]
-    return max(sum(stage in span for span in spans) for stage in range(len(tiler.reductions)))

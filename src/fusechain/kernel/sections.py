@@ -66,6 +66,20 @@ class Section:
                 spans[buffer] = outers[0] + first, last - first + 1
         return spans
 
+    @functools.cached_property
+    def waiting(self) -> list[set[Value]]:
+        """For each reduction, the values of the row that exist before it and are needed after it."""
+        steps: list[Value | Write] = [*self.values, *self.writes]
+        born = {value: 0 if value in self.streamed_loads else place for place, value in enumerate(self.values)}
+        last_use = {operand: place for place, step in enumerate(steps) for operand in step.operands}
+        # A store is issued as soon as it can be, and whatever comes from no load is cheap to compute again.
+        for write in self.writes:
+            uses = (place for place, value in enumerate(self.values) if write.value in value.operands)
+            last_use[write.value] = max(uses, default=0)
+        kept = [v for v in self.values if (v.op == "load" or v.needs_load) and not isinstance(v, Address)]
+        places = [place for place, value in enumerate(self.values) if value.reduced]
+        return [{value for value in kept if born[value] < place < last_use[value]} for place in places]
+
     def merged(self, axes: Sequence[Axis]) -> list[Axis]:
         return [axis for axis in axes if axis in self.extents]
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+REGISTERS = 65536  # In one processor of an NVIDIA GPU.
+
 
 @dataclass(frozen=True)
 class Target:
@@ -25,3 +27,8 @@ class Target:
     def is_hopper_or_later(self) -> bool:
         """These round fp32 straight to fp8, and can start a kernel while the one before it drains."""
         return isinstance(self.arch, int) and self.arch >= 90
+
+
+def share_of_registers(threads: int, programs: int) -> int:
+    """The most that a thread can have if this many programs are to fit on a processor. They come in eights."""
+    return min(REGISTERS // (max(programs, 1) * threads) // 8 * 8, 255)

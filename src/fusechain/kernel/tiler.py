@@ -23,6 +23,7 @@ THREADS = 128
 # The most, where the rows leave a choice. Under 4 KB, programs can't start fast enough; over 12, small batches wait.
 PROGRAM_BYTES = 10_000
 RESIDENT = 32768  # The most elements of one tensor that a program keeps in registers.
+HELD = 40000  # The most registers, of a processor's 65,536, that a row's values can take without a spill.
 CLUSTER = 8  # The largest that every GPU with clusters can run, and that `reduce_cluster` has slots for.
 
 
@@ -86,6 +87,11 @@ class Tiler:
         """The most elements that a program has of one value with this axis. A pair of neighbours counts as two."""
         is_paired = any(read.offset.coefficient(other) == 2 for read in self.section.reads for other in self.axes)
         return max(self.tiling.filled(shape) for shape in self.shapes if axis in shape) * (1 + is_paired)
+
+    def held(self, *axes: Axis) -> int:
+        """The most registers that values along any of these axes take while they wait for a reduction."""
+        along = [[value for value in values if not value.axes.isdisjoint(axes)] for values in self.section.waiting]
+        return max((sum(self.tiling.filled(v.axes) * self.load_bytes(v) for v in vs) // 4 for vs in along), default=0)
 
     @property
     def largest(self) -> int:
@@ -196,16 +202,22 @@ class Tiler:
         two_rows = RESIDENT // 2 if self.section.sums_rows else RESIDENT * 7 // 8
         limit = RESIDENT if rows == 1 else two_rows if rows == 2 else RESIDENT // (2 if rows <= 8 else 4)
         quantises = any(write.address.dtype.itemsize == 1 for write in self.section.writes)
-        step = RESIDENT // (4 if self.section.sums_rows else min(rows * (2 if quantises else 1), 8))
+        weight = rows * (1 if not quantises else 2 if self.vector > 1 else 4)
+        step = RESIDENT // (4 if self.section.sums_rows else min(weight, 8))
         if tiling.clustered:  # Its programs have at most 512 threads.
             limit = min(limit, RESIDENT // (4 if self.section.sums_rows else 2))
             step = min(step, limit)
         for axis in self.axes:
             is_whole = axis is tiling.clustered or axis not in tiling.spread
             smallest = 2 if axis is tiling.clustered else 1  # The cluster may overshoot, and a side of 1 has no mask.
-            if axis.is_inner and is_whole and tiling.blocks[axis] > smallest and self.widest(axis) > limit:
+            # Many values may be too much where one is not. In place, though, a spill is better than a refusal.
+            is_crowded = self.held(axis) > HELD and hazards.is_safe(
+                self.section, [*tiling.spread, *tiling.looped, axis]
+            )
+            is_wide = is_crowded or self.widest(axis) > limit
+            if axis.is_inner and is_whole and tiling.blocks[axis] > smallest and is_wide:
                 tiling.looped.append(axis)
-                while tiling.blocks[axis] > smallest and self.widest(axis) > step:
+                while tiling.blocks[axis] > smallest and (self.widest(axis) > step or self.held(axis) > HELD):
                     tiling.blocks[axis] //= 2
         if tiling.clustered:
             tiling.run = min(tiling.run, tiling.blocks[tiling.clustered])
@@ -246,11 +258,14 @@ class Tiler:
             return 2 * THREADS
         if self.is_light and not tiling.looped:
             return min(max(wanted, 2 * THREADS), 512)
-        if tiling.clustered:  # With up to 48 elements each, more programs fit, and hide each other's exchanges.
-            wanted = wanted if section.sums_rows else _power_of_two(width // 48)
-            return 512 if tiling.looped else min(max(wanted, THREADS), 512)
         if tiling.looped:  # It fills its processor, so that few enough rows are in flight to stay in the L2 cache.
-            return 1024 if self.is_wide_sum else min(max(wanted, THREADS), 1024)
+            return 512 if tiling.clustered else 1024 if self.is_wide_sum else min(max(wanted, THREADS), 1024)
+        if tiling.clustered and section.sums_rows:
+            return min(max(wanted, THREADS), 512)
+        if tiling.clustered or (width > 8192 and not section.sums_rows):
+            # With up to 48 elements each, more programs fit, and hide each other's waits. Short vectors take more
+            # registers, which fewer threads spend less of on themselves.
+            return min(max(_power_of_two(width // 48), THREADS), 512 if self.vector >= 8 or width > 16384 else 256)
         if self.is_wide_sum:
             return min(max(_power_of_two(width // 16), THREADS), 256 if width <= 8192 else 512)
         if section.sums_rows:  # 83% against 74% at width 384.

@@ -178,8 +178,8 @@ def divide_by_shared(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return tl.where(quotient == quotient, quotient, x * boost * _inverse(scale * boost))
 
 
-# The Newton step of `divide_by_bound`, for four values. If a quotient is under its bound, other than a zero's, or either
-# is NaN, all four are divided in full. Written apart from the branch, the steps would all run first, and take registers.
+# The Newton step of `divide_by_bound`, four at a time. Unless each quotient reaches `least`, or is that of a zero, all
+# four are divided in full. Written in Triton, all the steps would run before the first branch, and fill the registers.
 _NEWTON = """mul.rn.f32 {q}, {x}, {inverse}; neg.f32 a, {x}; fma.rn.f32 a, {q}, {divisor}, a;
 neg.f32 a, a; fma.rn.f32 {q}, a, {inverse}, {q}; mul.rn.f32 a, {least}, 0.0; setp.eq.f32 p, {x}, a;
 abs.f32 a, {q}; setp.ge.or.f32 p, a, {least}, p; and.pred all, all, p;"""

@@ -100,12 +100,12 @@ def _spell_extreme(step: Step, name: str) -> None:
         if dim is None or isinstance(dim, Node):
             return values(x) if dim is None else rounded(COMBINE[step.name], x, dim)
         (axis,) = _row_axes(x, dim)
-        row, column = cast(x, wide(x.dtype)), Node("iota", (), x.shape, torch.int64, (axis,))
+        row, column = cast(x, wide(x.dtype)), cast(Node("iota", (), x.shape, torch.int64, (axis,)), torch.int32)
         # As in PyTorch, the first extreme or NaN wins, and takes the whole gradient.
         is_best = where(equal(row, row), equal(row, reduce(step, detach(row), [axis])), True)
         first = reduce(amin, where(is_best, column, _count(x, [axis])), [axis])
         best = cast(where(equal(column, first), row, neutral(step.name, row.dtype)), x.dtype)
-        return Extreme(values(best, axis, keepdim), values(first, axis, keepdim))
+        return Extreme(values(best, axis, keepdim), cast(values(first, axis, keepdim), torch.int64))
 
 
 _spell_extreme(amax, "max")
