@@ -155,9 +155,10 @@ def test_a_kernel_that_spills_is_compiled_again_with_more_registers(monkeypatch)
     assert not spills(explanation.compile()[0])
 
 
-@pytest.mark.parametrize("width", [13652, 65536, 81920, 131072])
-def test_a_wide_backward_does_not_spill(width):
-    kernel, _ = backward_kernels(fc.layer_norm, empty(9, width), empty(width), empty(width))
+@pytest.mark.parametrize("width", [6656, 8192, 13652, 32768, 65536, 81920, 131072])
+@pytest.mark.parametrize("function", [fc.layer_norm, lambda x, w, b: fc.layer_norm(x + fc.rms_norm(x * x, w), b)])
+def test_a_wide_backward_does_not_spill(function, width):
+    kernel, _ = backward_kernels(function, empty(9, width), empty(width), empty(width))
     assert not spills(driver.compile(kernel, Target.named("sm_90")))
 
 

@@ -84,6 +84,12 @@ def test_gradients(name):
     check_gradients(function, *(randn(*shapes[kind]) for kind in kinds), launches=2)
 
 
+def test_gradients_of_a_narrower_row_with_many_values_alive(way, kernels):
+    x, r, w, v = randn(3, 7168), randn(3, 7168), randn(7168), randn(7168)
+    check_gradients(lambda x, r, w, v: fc.rms_norm(r + fc.rms_norm(x, w), v) * x, x, r, w, v, launches=2)
+    assert kernels[1].cluster == 2 if way == "cluster" else "for start in" in kernels[1].source
+
+
 def test_gradients_of_many_segments():
     segments = (1, 0, 2, 1, 0, 0, 1, 2)
     check_gradients(lambda x, w: fc.rms_norm(x, w, segments=segments), randn(7, 5120), randn(8, 5120), launches=2)

@@ -39,8 +39,8 @@ class Job(NamedTuple):
         if self.target[0] != "cuda" or ".local" in compiled.asm.get("ptx", ""):
             return compiled
         (chosen, spilled), most = usage(compiled), share_of_registers(32 * self.options["num_warps"], programs=1)
-        for limit in (chosen, min(chosen + 8, most), most):
-            if spilled and chosen < most:
+        for limit in sorted({chosen, min(chosen + 8, most), most}):
+            if spilled:
                 compiled = self._compile(self.options | {"maxnreg": limit})
                 _, spilled = usage(compiled)
         return compiled

@@ -7,23 +7,20 @@ The percentages below are shares of copy speed on an H100.
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from ..graph import expr
 from ..graph.chain import Node
 from . import hazards
+from .footprint import Footprint, power_of_two
 from .layout import WIDEST_ACCESS, Layout
 from .sections import Section
 from .target import Target
-from .tiling import Tiling, outermost_first
-from .values import Address, Axis, Value
+from .values import Address, Axis
 
 THREADS = 128
 # The most, where the rows leave a choice. Under 4 KB, programs can't start fast enough; over 12, small batches wait.
 PROGRAM_BYTES = 10_000
 RESIDENT = 32768  # The most elements of one tensor that a program keeps in registers.
-HELD = 40000  # The most registers, of a processor's 65,536, that a row's values can take without a spill.
 CLUSTER = 8  # The largest that every GPU with clusters can run, and that `reduce_cluster` has slots for.
 
 
@@ -38,101 +35,24 @@ def tile(sections: Sequence[Section], layouts: Mapping[Node, Layout], target: Ta
     return found if len({tiler.tiling.cluster for tiler in found} - {1}) <= 1 else tilers(1)
 
 
-class Tiler:
-    """Starts from one whole row in a program, and cuts or adds to that."""
+class Tiler(Footprint):
+    """Cuts a row, or adds more, until it suits a program."""
 
     def __init__(self, section: Section, layouts: Mapping[Node, Layout], threads: int, cluster: int) -> None:
-        self.section, outer = section, {*section.groups, *section.rows}
-        self.reductions = [value for value in section.values if value.reduced]
-        self.shapes = [write.axes for write in section.writes] + [v.axes | set(v.reduced) for v in self.reductions]
-        self.axes = outermost_first(frozenset().union(*self.shapes) - outer)
-        self.per_row = [address for address in section.addresses if outer <= address.axes] or section.addresses
-        stores = [write.address for write in section.writes if not write.summed]
-        self.streams = [*(section.streamed_loads or section.loads), *stores]
-
-        # A misaligned input is loaded value by value, while the other tensors keep their vectors: 93% against 80%.
-        # That doesn't pay in the short runs of heads, nor in a sum across rows.
-        inputs = {read.buffer for read in section.reads} - {store.buffer for store in stores}
-        excused = inputs if len(self.axes) == 1 and not section.sums_rows else set()
-        alignments = {node: layout.alignment for node, layout in layouts.items()}
-        alignments |= {node: layouts[node].best_alignment for node in excused}
-        self.is_misaligned = any(alignments[node] > layouts[node].alignment for node in excused)
-        blocks = {axis: _power_of_two(axis.extent) if isinstance(axis.extent, int) else 1 for axis in self.axes}
-        self.tiling = Tiling(blocks, {axis: _vector(axis, self.per_row, alignments) for axis in self.axes}, threads)
-        self.vector = max([count for axis, count in self.tiling.vectors.items() if not axis.rank], default=1)
-
+        super().__init__(section, layouts, threads)
         # A program's least elements, so that each thread has a whole vector, and the bytes that it should move.
         served = threads // 2 if self.is_light else threads
         self.least, self.budget = served * self.vector, max(served // THREADS, 1) * PROGRAM_BYTES
-        if any(map(_is_scattered, stores)):  # Computing such addresses takes more loads to hide, if there are any.
+        if any(map(_is_scattered, self.stores)):  # It takes more loads to hide such addresses, if there are any.
             self.budget = self.budget * 2 if section.loads else self.budget // WIDEST_ACCESS
 
         self.loop_over_shares()
         self.spread()
         self.form_cluster(cluster)
         self.loop()
+        self.deal_runs()
         self.group_rows()
         self.fold()
-
-    def moved(self, values: Iterable[Value]) -> int:
-        """Bytes in a row of the tile. Padding counts in a sum across rows, where it takes room in the pipeline."""
-        count = self.tiling.size if self.section.sums_rows else self.tiling.filled
-        return max(sum(count(value.axes) * value.dtype.itemsize for value in values), 1)
-
-    def load_bytes(self, load: Value) -> int:
-        """In registers, for each element. A lone 16-bit value takes a whole register."""
-        return max(load.dtype.itemsize, 4 // self.vector)
-
-    def widest(self, axis: Axis) -> int:
-        """The most elements that a program has of one value with this axis. A pair of neighbours counts as two."""
-        is_paired = any(read.offset.coefficient(other) == 2 for read in self.section.reads for other in self.axes)
-        return max(self.tiling.filled(shape) for shape in self.shapes if axis in shape) * (1 + is_paired)
-
-    def held(self, *axes: Axis) -> int:
-        """The most registers that values along any of these axes take while they wait for a reduction."""
-        along = [[value for value in values if not value.axes.isdisjoint(axes)] for values in self.section.waiting]
-        return max((sum(self.tiling.filled(v.axes) * self.load_bytes(v) for v in vs) // 4 for vs in along), default=0)
-
-    @property
-    def largest(self) -> int:
-        """The size of a row's largest value, with its padding."""
-        return max(map(self.tiling.size, self.shapes))
-
-    @property
-    def width(self) -> int:
-        """The most elements of a row that a program has in one tensor or value."""
-        widths = Counter[Node]()
-        for address in self.per_row:
-            widths[address.buffer] += self.tiling.filled(address.axes)
-        return max(1, *widths.values(), *(() if self.section.sums_rows else map(self.tiling.filled, self.shapes)))
-
-    @property
-    def fullness(self) -> float:
-        return max(map(self.tiling.filled, self.shapes)) / self.largest
-
-    @property
-    def is_sparse(self) -> bool:
-        """Whether a third of the tile is padding. Half as many threads then reach 97% against 88%."""
-        return self.fullness <= 0.7 and self.vector >= 4
-
-    @property
-    def is_wide_sum(self) -> bool:
-        """Its totals leave room for only a few programs on each processor."""
-        return self.section.sums_rows and bool(self.reductions) and self.width > 512
-
-    @property
-    def is_light(self) -> bool:
-        """With several loads in flight and no other wait, half a vector for each thread keeps memory busy.
-
-        A small batch is then done sooner: 2.1 µs against 2.7 for GeGLU's forward and backward.
-        """
-        section = self.section
-        waits = self.reductions or section.sums_rows or any(load.needs_load for load in section.loads)
-        # Heads that are padding cost nothing only while no threads are dealt to them.
-        is_padded = any(
-            axis.rank and isinstance(axis.extent, int) and axis.extent.bit_count() > 1 for axis in self.axes
-        )
-        return len(section.streamed_loads) > 1 and not waits and not is_padded
 
     def loop_over_shares(self) -> None:
         """For the kernel that adds up the programs' shares of a sum across rows."""
@@ -171,15 +91,13 @@ class Tiler:
         limit = 8192 if section.sums_rows or len(section.streamed_loads) > 1 else 12288
         for axis in self.axes:
             # Totals, as for each of several segments, take less room than rows.
-            held = max(self.width, self.widest(axis) // 2) if section.sums_rows else self.widest(axis)
-            if isinstance(axis.extent, int) and held > limit and self.can_cluster(axis):
-                count = min(math.ceil(self.widest(axis) / part), most, axis.extent // 2)
-                if count > 1:
-                    tiling.clustered, tiling.spread[axis] = axis, count
-                    tiling.blocks[axis] = _power_of_two(math.ceil(axis.extent / count))
-                    within = max(tiling.size(a for a in shape if a.rank < axis.rank) for shape in self.shapes)
-                    tiling.run = max(tiling.threads * self.vector // within, tiling.vectors[axis])
-                    return
+            width = max(self.width, self.widest(axis) // 2) if section.sums_rows else self.widest(axis)
+            # A narrower row is divided only to fit: 86% against 78% for the sandwich norm's backward at 7168.
+            wanted = self.widest(axis) / part if width > limit else self.held(axis) / self.room
+            if wanted > 1 and most > 1 and isinstance(axis.extent, int) and axis.extent > 3 and self.can_cluster(axis):
+                tiling.clustered, tiling.spread[axis] = axis, min(math.ceil(wanted), most, axis.extent // 2)
+                tiling.blocks[axis] = power_of_two(math.ceil(axis.extent / tiling.cluster))
+                return
 
     def can_cluster(self, axis: Axis) -> bool:
         """Only scalars are exchanged. Every program of the cluster stores them, so they can't be updated in place."""
@@ -197,7 +115,7 @@ class Tiler:
     def loop(self) -> None:
         """What is still too wide for registers is looped over. A sum across rows needs registers for its totals too."""
         tiling = self.tiling
-        rows = _power_of_two(sum(map(self.load_bytes, self.section.streamed_loads)) // 2)  # Counted as if in bf16.
+        rows = power_of_two(sum(map(self.element_bytes, self.section.streamed_loads)) // 2)  # Counted as if in bf16.
         # Two rows of 18,944 reach 100% in registers, and 50% looped. Wider than this, they would spill.
         two_rows = RESIDENT // 2 if self.section.sums_rows else RESIDENT * 7 // 8
         limit = RESIDENT if rows == 1 else two_rows if rows == 2 else RESIDENT // (2 if rows <= 8 else 4)
@@ -207,20 +125,25 @@ class Tiler:
         if tiling.clustered:  # Its programs have at most 512 threads.
             limit = min(limit, RESIDENT // (4 if self.section.sums_rows else 2))
             step = min(step, limit)
+        room = self.room // 2 if self.vector == 1 else self.room  # Each lone value has an address of its own.
         for axis in self.axes:
             is_whole = axis is tiling.clustered or axis not in tiling.spread
             smallest = 2 if axis is tiling.clustered else 1  # The cluster may overshoot, and a side of 1 has no mask.
+            divided = [*tiling.spread, *tiling.looped, axis]
             # Many values may be too much where one is not. In place, though, a spill is better than a refusal.
-            is_crowded = self.held(axis) > HELD and hazards.is_safe(
-                self.section, [*tiling.spread, *tiling.looped, axis]
-            )
+            is_crowded = self.held(axis) > self.room and hazards.is_safe(self.section, divided)
             is_wide = is_crowded or self.widest(axis) > limit
             if axis.is_inner and is_whole and tiling.blocks[axis] > smallest and is_wide:
                 tiling.looped.append(axis)
-                while tiling.blocks[axis] > smallest and (self.widest(axis) > step or self.held(axis) > HELD):
+                while tiling.blocks[axis] > smallest and (self.widest(axis) > step or self.held(axis) > room):
                     tiling.blocks[axis] //= 2
-        if tiling.clustered:
-            tiling.run = min(tiling.run, tiling.blocks[tiling.clustered])
+
+    def deal_runs(self) -> None:
+        """The programs of a cluster take turns along its axis, a vector for each thread."""
+        tiling = self.tiling
+        if axis := tiling.clustered:
+            within = max(tiling.size(a for a in shape if a.rank < axis.rank) for shape in self.shapes)
+            tiling.run = min(max(tiling.threads * self.vector // within, tiling.vectors[axis]), tiling.blocks[axis])
 
     def group_rows(self) -> None:
         """Narrow rows share a program."""
@@ -231,7 +154,7 @@ class Tiler:
             budget = 192 * self.tiling.threads if self.fullness > 0.8 else 0
         # A tile may be far larger than what it loads, as where a row's one gradient is spread over its columns.
         fitting = budget // max(self.moved(self.streams), self.largest)
-        self.tiling.rows = max(_power_of_two(fitting + 1) // 2, self.least // self.largest, 1)
+        self.tiling.rows = max(power_of_two(fitting + 1) // 2, self.least // self.largest, 1)
 
     def fold(self) -> None:
         """Give each narrow row few threads, where many would idle in padding or have much to exchange.
@@ -245,7 +168,7 @@ class Tiler:
             is_wanted = self.vector < 4 or self.fullness < 1
         if is_wanted and tiling.rows > 1 and len(self.axes) == 1:
             (block,) = tiling.blocks.values()
-            # Runs of under 64 bytes are slow to load.
+            # Short runs are slow to load.
             side = max(max(tiling.threads // tiling.rows, 4) * self.vector, min(32, block // 4))
             tiling.folds = max(block // side, 1)
 
@@ -253,21 +176,21 @@ class Tiler:
         """From 16 to 31 elements each. A few more pay where rows are unaligned, or are reduced more than loaded."""
         section, tiling, width = self.section, self.tiling, self.width
         waits_more = len(self.reductions) > len(section.streamed_loads) == len(section.writes) == 1 and width <= 4096
-        wanted = _power_of_two(width // (36 if self.vector <= 2 or waits_more else 32) + 1)
+        wanted = power_of_two(width // (36 if self.vector <= 2 or waits_more else 32) + 1)
         if not all(axis.is_inner for axis in self.axes):
             return 2 * THREADS
         if self.is_light and not tiling.looped:
             return min(max(wanted, 2 * THREADS), 512)
         if tiling.looped:  # It fills its processor, so that few enough rows are in flight to stay in the L2 cache.
             return 512 if tiling.clustered else 1024 if self.is_wide_sum else min(max(wanted, THREADS), 1024)
-        if tiling.clustered and section.sums_rows:
-            return min(max(wanted, THREADS), 512)
+        if tiling.clustered and section.sums_rows:  # A thread has room for 128 values: 83% against 59% with 160.
+            return min(max(wanted, THREADS, power_of_two(self.held(*self.axes) // 128)), 512)
         if tiling.clustered or (width > 8192 and not section.sums_rows):
-            # With up to 48 elements each, more programs fit, and hide each other's waits. Short vectors take more
-            # registers, which fewer threads spend less of on themselves.
-            return min(max(_power_of_two(width // 48), THREADS), 512 if self.vector >= 8 or width > 16384 else 256)
+            # With up to 48 elements each, more programs fit, and hide each other's waits. Short vectors need more
+            # registers, and fewer threads leave more for the row.
+            return min(max(power_of_two(width // 48), THREADS), 512 if self.vector >= 8 or width > 16384 else 256)
         if self.is_wide_sum:
-            return min(max(_power_of_two(width // 16), THREADS), 256 if width <= 8192 else 512)
+            return min(max(power_of_two(width // 16), THREADS), 256 if width <= 8192 else 512)
         if section.sums_rows:  # 83% against 74% at width 384.
             is_halved = bool(self.reductions) and self.vector >= 8
         else:
@@ -275,27 +198,5 @@ class Tiler:
         return min(max(wanted, THREADS // 2 if is_halved else THREADS), 512)
 
 
-def _power_of_two(count: int) -> int:
-    """The least one that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()
-
-
 def _is_scattered(address: Address) -> bool:
     return any(not isinstance(term, Axis) and term.axes == address.axes for term in address.operands)
-
-
-def _vector(axis: Axis, addresses: list[Address], alignments: Mapping[Node, int]) -> int:
-    """One count for all tensors, or values would have to change threads between a load and a store."""
-    along = [address for address in addresses if address.offset.coefficient(axis) in (1, 2)]
-    counts = []
-    for address in along:
-        if any(address.axes < other.axes for other in along):  # A table that several heads share.
-            continue
-        step = expr.factors(address.offset.coefficient(axis))[0]
-        terms = [term for term in address.offset.terms if term[0] is not axis]
-        # A run-time stride counts in the layout's alignment.
-        others = [c for value, c in terms if isinstance(value, Axis) and value.is_inner and isinstance(c, int)]
-        aligned = alignments[address.buffer] // address.dtype.itemsize
-        start = address.offset.offset // step * step
-        counts.append(max(math.gcd(aligned, start, expr.factors(axis.extent)[0] * step, *others) // step, 1))
-    return min(counts, default=1)
