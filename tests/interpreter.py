@@ -115,7 +115,13 @@ def _run_cluster(run, programs):
 
 
 def _fma(self, a, b, c):
-    return TensorHandle((a.data.astype(np.longdouble) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
+    """An inexact wide sum is first moved to its odd neighbour, or a second rounding could meet a false tie."""
+    product, addend = np.broadcast_arrays(a.data.astype(np.longdouble) * b.data, c.data.astype(np.longdouble))
+    total = product + addend
+    lost = (product - (total - (total - product))) + (addend - (total - product))
+    is_even = total / np.spacing(total) % 2 == 0
+    total = np.where(is_even & (np.abs(lost) > 0), np.nextafter(total, lost * np.inf), total)
+    return TensorHandle(total.astype(c.data.dtype), c.dtype.scalar)
 
 
 def _reduce(original):

@@ -225,7 +225,16 @@ def test_division_by_a_shared_value_is_exact(width, kernels):
     divide = fc.fuse(lambda x, divisor: x / divisor)
     check(divide, x, divisor, exact=True)
     check(divide, torch.randn_like(x) * divisor, divisor, exact=True)
-    assert "divide_exactly" in kernels[0].source
+    # The hardest reciprocal to round is that of a mantissa of all ones.
+    check(divide, torch.ones_like(x), (divisor.view(torch.int32) | 0x7FFFFF).view(FP32), exact=True)
+    assert "divide_row" in kernels[0].source
+
+
+@pytest.mark.parametrize("divisor", [0.0, 1 - 4e-8, 1.99999992, -3.0])
+def test_division_by_a_constant_tensor_is_exact(divisor):
+    x = torch.cat([randn(3, 64, dtype=FP32), tensor([[1.0] * 64])])
+    check(fc.fuse(lambda x: x / torch.full_like(x, divisor)), x, exact=True)
+    check(fc.fuse(lambda x: x / (torch.full_like(x, divisor) * 1)), x, exact=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -126,7 +126,7 @@ def backward_kernels(function, *args, target="sm_90"):
 
 
 def spills(compiled):
-    return compiler.usage(compiled)[1]
+    return compiler.usage(compiled).spilled
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -147,12 +147,20 @@ def test_hopper_code_has_wide_loads_and_no_spills(name):
     assert not re.search(r"\b(mul|add)\.f32", kernel.asm["ptx"])
 
 
+@pytest.mark.parametrize("width", [32769, 50257, 100002, 262144])
+@pytest.mark.parametrize("function", [fc.rms_norm, lambda x, w: x.softmax(-1), lambda x, w: fc.layer_norm(x.sin(), w)])
+def test_a_loop_without_a_cluster_does_not_spill(function, width):
+    assert not spills(fc.explain(function, empty(9, width), empty(width)).compile("sm_80")[0])
+
+
 def test_a_kernel_that_spills_is_compiled_again_with_more_registers(monkeypatch):
     """Under this limit, 32 values in each thread must spill."""
     job = driver.job
     monkeypatch.setattr(driver, "job", lambda kernel, target: job(replace(kernel, registers=24), target))
     explanation = fc.explain(fc.layer_norm, empty(9, 4096, dtype=FP32))
     assert not spills(explanation.compile()[0])
+    monkeypatch.setattr(compiler, "share_of_registers", lambda threads, programs: 24)
+    assert spills(explanation.compile()[0])
 
 
 @pytest.mark.parametrize("width", [6656, 8192, 13652, 32768, 65536, 81920, 131072])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import subprocess
 from typing import Any, NamedTuple
@@ -9,6 +10,11 @@ from typing import Any, NamedTuple
 from ..graph.code import execute
 from . import cache
 from .target import share_of_registers
+
+
+class Usage(NamedTuple):
+    registers: int
+    spilled: int  # Bytes.
 
 
 class Job(NamedTuple):
@@ -30,20 +36,20 @@ class Job(NamedTuple):
         return ASTSource(self.function(), signature, {}, divisors)
 
     def compile(self) -> Any:
-        """ptxas may spill a little to fit more programs on a processor. It is then told how many registers to use.
+        """A kernel that spills is given more registers, even past the tiling's limit. That changes no row's result.
 
-        Given the very number that it chose, it mostly finds another way. No limit changes a result.
+        ptxas may spill by choice, to fit more programs on a processor. Told the very number of registers that it chose,
+        it mostly finds another way.
         """
-        compiled = self._compile(self.options)
-        # An array in local memory, as the sine has, would be taken for a spill.
-        if self.target[0] != "cuda" or ".local" in compiled.asm.get("ptx", ""):
-            return compiled
-        (chosen, spilled), most = usage(compiled), share_of_registers(32 * self.options["num_warps"], programs=1)
-        for limit in sorted({chosen, min(chosen + 8, most), most}):
-            if spilled:
-                compiled = self._compile(self.options | {"maxnreg": limit})
-                _, spilled = usage(compiled)
-        return compiled
+        attempts = [self._compile(self.options)]
+        if self.target[0] != "cuda" or not (first := usage(attempts[0])).spilled:
+            return attempts[0]
+        most = share_of_registers(32 * self.options["num_warps"], programs=1)
+        for limit in sorted({first.registers, min(first.registers + 8, most), most}):
+            attempts.append(self._compile(self.options | {"maxnreg": limit}))
+            if not usage(attempts[-1]).spilled:
+                break
+        return min(attempts, key=lambda attempt: usage(attempt).spilled)
 
     def _compile(self, options: dict[str, Any]) -> Any:
         import triton
@@ -55,10 +61,13 @@ class Job(NamedTuple):
         return compiled
 
 
-def usage(compiled: Any) -> tuple[int, int]:
-    """The registers of each thread of a CUDA kernel, and the bytes that it spills."""
+def usage(compiled: Any) -> Usage:
+    """Of each thread of a CUDA kernel."""
     import triton
 
     (cubin,) = (path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
     report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    return max((int(registers), int(stack)) for registers, stack in re.findall(r"REG:(\d+) STACK:(\d+)", report))
+    registers, stack = (max(map(int, re.findall(rf"{name}:(\d+)", report))) for name in ("REG", "STACK"))
+    # The stack also holds arrays, such as the sine's, in whole eights of bytes.
+    arrays = re.findall(r"__local_depot\d+\[(\d+)\]", compiled.asm.get("ptx", ""))
+    return Usage(registers, max(stack - sum(math.ceil(int(size) / 8) * 8 for size in arrays), 0))

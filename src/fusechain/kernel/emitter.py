@@ -176,7 +176,10 @@ class Emitter(Statements):
         else:
             self._passes[axis] += 1
             extent, stride = self.parameters.count(axis.extent, "terms"), self.tiling.stride(axis)
-            with self.code.block(f"for {start} in tl.range(0, {extent}, {stride})"):
+            # Unrolled, a long loop is no faster, and its passes share addresses until they spill.
+            is_long = isinstance(axis.extent, int) and axis.extent > 2 * stride
+            end = self.parameters.hidden(int(extent), "columns") if is_long else extent
+            with self.code.block(f"for {start} in tl.range(0, {end}, {stride})"):
                 if axis.is_inner and self._passes[axis] % 2 == 0:  # Go backwards, from where the cache is warmest.
                     start = f"({(int(extent) - 1) // stride * stride} - {start})"
                 self.bind(axis, [start, *self._start(axis)])

@@ -55,7 +55,7 @@ class Footprint:
         return max(self.tiling.filled(shape) for shape in self.shapes if axis in shape) * (1 + is_paired)
 
     def held(self, *axes: Axis) -> int:
-        """The most registers that values along any of these axes take while they wait for a reduction."""
+        """The most registers, in all threads together, that values along these axes take during a reduction."""
         tiling, one_pass = self.tiling, self.tiling.threads * self.vector
 
         def registers(value: Value) -> int:

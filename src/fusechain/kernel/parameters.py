@@ -68,6 +68,10 @@ class Parameters:
         """A number of rows or programs."""
         return str(size) if isinstance(size, int) else self._add(size, _names(self.count_type)[0], name)
 
+    def hidden(self, count: int, name: str) -> str:
+        """A constant that the compiler isn't told."""
+        return self.count(Expr("abs", (count,)), name)
+
     def step(self, size: Size) -> list[str]:
         """The factors of an index's coefficient."""
         coefficient, atoms = expr.factors(size)

@@ -12,7 +12,7 @@ import torch
 from ..graph.code import Code
 from ..graph.expr import Expr
 from ..steps import STEPS
-from ..steps.arithmetic import divide_exactly
+from ..steps.arithmetic import divide_row
 from ..steps.casts import BYTE_FLOATS, round_pairs
 from ..steps.reductions import neutral
 from .parameters import Parameters, type_name
@@ -64,7 +64,7 @@ class Statements(Tile):
             self.code.lines[line] = f"{head}{name} = {_cast(text, value.dtype)}"
         else:
             step = round_pairs if self._rounds_slowly(value) else STEPS[value.op]
-            step = divide_exactly if self._shares_divisor(value) else step
+            step = divide_row if self._shares_divisor(value) else step
             operands = [self._operand(operand, value, sides) for operand in value.operands]
             text = step.text(*operands, dtype=type_name(value.dtype), native=self.target.is_hopper_or_later)
             wanted = (
@@ -77,8 +77,10 @@ class Statements(Tile):
     def _shares_divisor(self, value: Value) -> bool:
         if not (value.op == "div" and value.dtype == torch.float32 and self.target.is_hopper_or_later):
             return False
-        sides = self.sides(value.axes)
-        return bool(sides) and self.block(sides[-1]) >= 4 and sides[-1] not in value.operands[1].axes
+        sides, divisor = self.sides(value.axes), value.operands[1]
+        # Python would invert a literal before it is rounded to fp32.
+        is_shared = bool(sides) and sides[-1] not in self.own(divisor.axes) and divisor.op != "number"
+        return is_shared and self.block(sides[-1]) >= 4
 
     def _rounds_slowly(self, value: Value) -> bool:
         if not (value.op == "cast" and value.dtype in _HALVES and value in self._widened):

@@ -120,11 +120,10 @@ class Tiler(Footprint):
         two_rows = RESIDENT // 2 if self.section.sums_rows else RESIDENT * 7 // 8
         limit = RESIDENT if rows == 1 else two_rows if rows == 2 else RESIDENT // (2 if rows <= 8 else 4)
         quantises = any(write.address.dtype.itemsize == 1 for write in self.section.writes)
-        weight = rows * (1 if not quantises else 2 if self.vector > 1 else 4)
-        step = RESIDENT // (4 if self.section.sums_rows else min(weight, 8))
+        weight = rows * (2 if quantises else 1) * (2 if self.vector <= 2 else 1)
+        step = RESIDENT // (4 if self.section.sums_rows else min(max(weight, 2), 8))
         if tiling.clustered:  # Its programs have at most 512 threads.
             limit = min(limit, RESIDENT // (4 if self.section.sums_rows else 2))
-            step = min(step, limit)
         room = self.room // 2 if self.vector == 1 else self.room  # Each lone value has an address of its own.
         for axis in self.axes:
             is_whole = axis is tiling.clustered or axis not in tiling.spread
@@ -181,8 +180,8 @@ class Tiler(Footprint):
             return 2 * THREADS
         if self.is_light and not tiling.looped:
             return min(max(wanted, 2 * THREADS), 512)
-        if tiling.looped:  # It fills its processor, so that few enough rows are in flight to stay in the L2 cache.
-            return 512 if tiling.clustered else 1024 if self.is_wide_sum else min(max(wanted, THREADS), 1024)
+        if tiling.looped:
+            return 512
         if tiling.clustered and section.sums_rows:  # A thread has room for 128 values: 83% against 59% with 160.
             return min(max(wanted, THREADS, power_of_two(self.held(*self.axes) // 128)), 512)
         if tiling.clustered or (width > 8192 and not section.sums_rows):

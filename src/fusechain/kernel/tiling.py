@@ -47,7 +47,7 @@ class Tiling:
 
     def filled(self, axes: Iterable[Axis]) -> int:
         """The size less the padding, in the average tile."""
-        return round(math.prod(self.blocks[axis] * self.fullness(axis) for axis in axes if axis in self.blocks))
+        return math.ceil(math.prod(self.blocks[axis] * self.fullness(axis) for axis in axes if axis in self.blocks))
 
     def fullness(self, axis: Axis) -> float:
         if not isinstance(axis.extent, int):

@@ -35,7 +35,7 @@ sub: Step = Step("sub", "{0} - {1}", lambda g, y, a, b: (g, neg(g)))
 mul: Step = Step("mul", "{0} * {1}", lambda g, y, a, b: (mul(g, b), mul(g, a)))
 fma: Step = Step("fma", "tl.fma({0}, {1}, {2})", lambda g, y, a, b, c: (mul(g, b), mul(g, a), g))
 div: Step = Step("div", "divide({0}, {1})", lambda g, y, a, b: (div(g, b), neg(mul(div(g, b), y))))
-divide_exactly = Step("divide_exactly", "divide_exactly({0}, {1})")
+divide_row = Step("divide_row", "divide_row({0}, {1})")
 # Triton's unary minus is 0 - x, which loses the sign of zero.
 neg: Step = Step("neg", "{0} * -1", lambda g, y, x: (neg(g),))
 absolute: Step = Step("abs", "tl.abs({0})", lambda g, y, x: (mul(g, sign(x)),))

@@ -194,8 +194,8 @@ _DIVIDE_FOUR = tl.constexpr(
 
 
 @triton.jit
-def divide_exactly(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """`divide` in half the instructions, for a divisor that many values share."""
+def divide_row(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """`divide`, in half the instructions if a row shares a positive divisor. Any other takes both ways."""
     inverse, is_ordinary = _inverse(divisor), (divisor > 1e-37) & (divisor < 1e37)
     # Below this, the quotient or its remainder could be subnormal.
     least = tl.where(is_ordinary, tl.maximum(1e-30 * inverse, 1e-37), float("nan"))
