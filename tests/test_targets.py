@@ -153,6 +153,12 @@ def test_a_loop_without_a_cluster_does_not_spill(function, width):
     assert not spills(fc.explain(function, empty(9, width), empty(width)).compile("sm_80")[0])
 
 
+@pytest.mark.parametrize(("width", "is_looped"), [(8192, False), (12288, False), (32768, True)])
+def test_a_backward_without_a_cluster_reads_a_row_once_if_it_nearly_fits(width, is_looped):
+    kernel, _ = backward_kernels(fc.rms_norm, empty(9, width), empty(width), target="sm_80")
+    assert ("for start" in kernel.source) == is_looped
+
+
 def test_a_kernel_that_spills_is_compiled_again_with_more_registers(monkeypatch):
     """Under this limit, 32 values in each thread must spill."""
     job = driver.job

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 
 from ..graph import expr
 from ..graph.chain import Node
+from ..steps import STEPS
 from .layout import Layout
 from .sections import Section
 from .tiling import Tiling, outermost_first
@@ -95,6 +96,13 @@ class Footprint:
     def is_wide_sum(self) -> bool:
         """Its totals leave room for only a few programs on each processor."""
         return self.section.sums_rows and bool(self.reductions) and self.width > 512
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether values need registers for long computations, as to quantise or for a sine."""
+        texts = [STEPS[value.op].triton or "" for value in self.section.values if value.op in STEPS]
+        quantises = any(write.address.dtype.itemsize == 1 for write in self.section.writes)
+        return quantises or any("libdevice" in text for text in texts)
 
     @property
     def is_light(self) -> bool:

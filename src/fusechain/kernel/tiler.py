@@ -119,18 +119,20 @@ class Tiler(Footprint):
         # Two rows of 18,944 reach 100% in registers, and 50% looped. Wider than this, they would spill.
         two_rows = RESIDENT // 2 if self.section.sums_rows else RESIDENT * 7 // 8
         limit = RESIDENT if rows == 1 else two_rows if rows == 2 else RESIDENT // (2 if rows <= 8 else 4)
-        quantises = any(write.address.dtype.itemsize == 1 for write in self.section.writes)
-        weight = rows * (2 if quantises else 1) * (2 if self.vector <= 2 else 1)
-        step = RESIDENT // (4 if self.section.sums_rows else min(max(weight, 2), 8))
+        weight = rows * (2 if self.is_heavy else 1) * (2 if self.vector <= 2 else 1)
+        step = RESIDENT // (4 if self.section.sums_rows else min(weight, 8))
         if tiling.clustered:  # Its programs have at most 512 threads.
             limit = min(limit, RESIDENT // (4 if self.section.sums_rows else 2))
+            step = min(step, limit)
+        # With no cluster to turn to, a backward that spills a little beats a loop: 77% against 43% at width 8192.
+        most_held = self.room * (2 if self.section.sums_rows and not tiling.clustered else 1)
         room = self.room // 2 if self.vector == 1 else self.room  # Each lone value has an address of its own.
         for axis in self.axes:
             is_whole = axis is tiling.clustered or axis not in tiling.spread
             smallest = 2 if axis is tiling.clustered else 1  # The cluster may overshoot, and a side of 1 has no mask.
             divided = [*tiling.spread, *tiling.looped, axis]
             # Many values may be too much where one is not. In place, though, a spill is better than a refusal.
-            is_crowded = self.held(axis) > self.room and hazards.is_safe(self.section, divided)
+            is_crowded = self.held(axis) > most_held and hazards.is_safe(self.section, divided)
             is_wide = is_crowded or self.widest(axis) > limit
             if axis.is_inner and is_whole and tiling.blocks[axis] > smallest and is_wide:
                 tiling.looped.append(axis)
@@ -180,8 +182,8 @@ class Tiler(Footprint):
             return 2 * THREADS
         if self.is_light and not tiling.looped:
             return min(max(wanted, 2 * THREADS), 512)
-        if tiling.looped:
-            return 512
+        if tiling.looped:  # It fills its processor, so that few enough rows are in flight to stay in the L2 cache.
+            return 512 if tiling.clustered else 1024
         if tiling.clustered and section.sums_rows:  # A thread has room for 128 values: 83% against 59% with 160.
             return min(max(wanted, THREADS, power_of_two(self.held(*self.axes) // 128)), 512)
         if tiling.clustered or (width > 8192 and not section.sums_rows):
