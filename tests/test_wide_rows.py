@@ -84,10 +84,12 @@ def test_gradients(name):
     check_gradients(function, *(randn(*shapes[kind]) for kind in kinds), launches=2)
 
 
-def test_gradients_of_a_narrower_row_with_many_values_alive(way, kernels):
-    x, r, w, v = randn(3, 7168), randn(3, 7168), randn(7168), randn(7168)
+@pytest.mark.parametrize(("width", "programs"), [(7168, 2), (14336, 7)])
+def test_gradients_of_a_narrower_row_with_many_values_alive(width, programs, way, kernels):
+    x, r, w, v = randn(3, width), randn(3, width), randn(width), randn(width)
     check_gradients(lambda x, r, w, v: fc.rms_norm(r + fc.rms_norm(x, w), v) * x, x, r, w, v, launches=2)
-    assert kernels[1].cluster == 2 if way == "cluster" else "for start in" in kernels[1].source
+    assert kernels[1].cluster == (programs if way == "cluster" else 1)
+    assert ("for start in" in kernels[1].source) == (way == "loop" and width > 7168)
 
 
 def test_gradients_of_many_segments():
