@@ -96,6 +96,7 @@ EXACT = {
     "ranges": lambda x, y: x * torch.arange(24, device=x.device) + torch.arange(x.size(1), device=x.device)[:, None],
     "constants": lambda x, y: (x + x.new_ones(24), torch.full_like(x, 3), x * torch.tensor([2.0], device=x.device)),
     "look-ups": lambda x, y: y[0][(x[..., 0] > 0).long() - 1] * x,
+    "logic": lambda x, y: (x.relu().logical_xor(y > 0), (x > 0).logical_or(y.relu()), x.logical_and(y).logical_not()),
     "bits": lambda x, y: ((x.float().view(torch.int32) >> 3) & 0xFF00 | 1).to(torch.int16),
     **{f.__name__: f for f in (strided_writes, in_place_on_values, in_place_on_arguments, swap_halves_in_place)},
     "sizes read back": sizes_read_back,
