@@ -137,6 +137,14 @@ def test_backward_compiles(target, width):
     assert len(compiled) == 2 and compiled[0].metadata.shared <= Target.named(target).shared_bytes
 
 
+@pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
+@pytest.mark.parametrize(("widths", "dtype"), [([5120] * 2, BF16), ([5120] * 3, FP32), ([12288, 10240], BF16)])
+def test_the_backward_of_several_norms_fits_in_shared_memory(widths, dtype, target):
+    operands = [empty(*shape, dtype=dtype) for width in widths for shape in [(9, width), (width,)]]
+    kernel, _ = backward_kernels(lambda *xs: list(map(fc.rms_norm, xs[::2], xs[1::2])), *operands, target=target)
+    assert driver.compile(kernel, Target.named(target)).metadata.shared <= Target.named(target).shared_bytes
+
+
 @pytest.mark.parametrize("name", CALLS | WIDE_CALLS)
 def test_hopper_code_has_wide_loads_and_no_spills(name):
     function, args, kwargs = (CALLS | WIDE_CALLS)[name]

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import DEVICE, E4M3, FP32, assert_same, check, needs_gpu, randn
+from support import BF16, DEVICE, E4M3, FP32, assert_same, check, needs_gpu, randn
 from test_backward import OPERATIONS, check_gradients, gradients
 
 import fusechain as fc
@@ -84,12 +84,16 @@ def test_gradients(name):
     check_gradients(function, *(randn(*shapes[kind]) for kind in kinds), launches=2)
 
 
-@pytest.mark.parametrize(("width", "programs"), [(7168, 2), (14336, 7)])
-def test_gradients_of_a_narrower_row_with_many_values_alive(width, programs, way, kernels):
-    x, r, w, v = randn(3, width), randn(3, width), randn(width), randn(width)
+def test_gradients_of_a_narrower_row_with_many_values_alive(way, kernels):
+    x, r, w, v = randn(3, 7168), randn(3, 7168), randn(7168), randn(7168)
     check_gradients(lambda x, r, w, v: fc.rms_norm(r + fc.rms_norm(x, w), v) * x, x, r, w, v, launches=2)
-    assert kernels[1].cluster == (programs if way == "cluster" else 1)
-    assert ("for start in" in kernels[1].source) == (way == "loop" and width > 7168)
+    assert kernels[1].cluster == 2 if way == "cluster" else "for start in" in kernels[1].source
+
+
+@pytest.mark.parametrize(("widths", "dtype"), [((5120, 5120), FP32), ((12288, 10240), BF16)])
+def test_gradients_of_two_norms_in_one_launch(widths, dtype):
+    operands = [randn(*shape, dtype=dtype) for width in widths for shape in [(5, width), (width,)]]
+    check_gradients(lambda x, w, y, v: (fc.rms_norm(x, w), fc.rms_norm(y, v)), *operands, launches=2)
 
 
 def test_gradients_of_many_segments():

@@ -50,7 +50,7 @@ def build(
         parameters = Parameters(code, layouts, names, torch.int32 if is_narrow else torch.int64)
         tilings = {}
         for tiler in tile(parts, layouts, target):
-            place_loads(tiler, target, is_alone=sum(bool(part.loads) for part in parts) == 1)
+            place_loads(tiler, target, parts)
             tilings[tiler.section] = tiler.tiling
         kernels.append(_kernel(code.name(f"{name}_kernel"), tilings, code, parameters, target, chunks))
     narrow = tuple(count for count in counts if is_narrow and isinstance(count, Expr))

@@ -5,16 +5,20 @@ The percentages are shares of copy speed on an H100.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from .footprint import Footprint
+from .sections import Section
 from .target import REGISTERS, Target, share_of_registers
 from .tiler import THREADS
 
 PREFETCHED_BYTES = 4 * 2**20  # From 3 to 5 MB serve alike. More is evicted before its turn.
 
 
-def place_loads(tile: Footprint, target: Target, *, is_alone: bool) -> None:
-    """Complete the tiling of a section. It `is_alone` if no other in its launch loads anything."""
+def place_loads(tile: Footprint, target: Target, launch: Sequence[Section]) -> None:
+    """Complete the tiling of one of the sections of a `launch`."""
     tiling, section = tile.tiling, tile.section
+    is_alone = sum(bool(part.loads) for part in launch) == 1
     loads, streamed = section.loads, section.streamed_loads
     # Past the limit, a processor could hold only one program.
     registers = sum(tiling.filled(load.axes) * tile.element_bytes(load) // 4 for load in loads)
@@ -28,7 +32,9 @@ def place_loads(tile: Footprint, target: Target, *, is_alone: bool) -> None:
         if tiling.clustered and any(load.reductions for load in loads):  # Triton can't move an exchange ahead.
             return
         in_loop = [load for load in loads if not load.axes.isdisjoint(section.rows)]
-        fitting = target.shared_bytes * 3 // 4 // (tile.moved(in_loop) * tiling.rows) + 1
+        # Triton doesn't reliably give two sections' pipelines the same memory, though a program runs only one.
+        room = target.shared_bytes * 3 // 4 // sum(part.sums_rows for part in launch)
+        fitting = room // (tile.moved(in_loop) * tiling.rows) + 1
         step = sum(tiling.filled(v.axes) * v.dtype.itemsize for v in streamed if not v.operands[1:]) * tiling.rows
         tiling.stages = min(fitting, 4 if step <= 24 * 1024 and not tiling.clustered else 3)
     elif waits and len(loads) > 1:
