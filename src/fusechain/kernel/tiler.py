@@ -124,7 +124,7 @@ class Tiler(Footprint):
         if tiling.clustered:  # Its programs have at most 512 threads.
             limit = min(limit, RESIDENT // (4 if self.section.sums_rows else 2))
             step = min(step, limit)
-        # With no cluster to turn to, a backward that spills a little beats a loop: 77% against 43% at width 8192.
+        # With no cluster to turn to, a backward that spills a little beats a loop: 77% against 58% at width 8192.
         most_held = self.room * (1.75 if self.section.sums_rows and not tiling.clustered else 1)
         room = self.room // 2 if self.vector == 1 else self.room  # Each lone value has an address of its own.
         for axis in self.axes:
