@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import support
 import torch
@@ -9,6 +11,13 @@ from fusechain.runtime.plan import Plans
 @pytest.fixture(scope="session")
 def interpreter():
     return pytest.importorskip("interpreter", reason="kernels need a GPU, or Triton's interpreter").Interpreter()
+
+
+@pytest.fixture
+def without_clusters(kernels, monkeypatch):
+    """As on a GPU that has none."""
+    target_of = driver.target_of
+    monkeypatch.setattr(driver, "target_of", lambda device: (found := target_of(device)) and replace(found, cluster=1))
 
 
 @pytest.fixture
@@ -25,7 +34,7 @@ def kernels(request, monkeypatch):
             support.LAUNCHES.extend([kernel] * (programs > 0))
             loaded.run(programs, *rest)
 
-        return driver.Loaded(run, loaded.leading, loaded.resident, loaded)
+        return driver.Loaded(run, loaded.leading, loaded.resident)
 
     monkeypatch.setattr(driver, "load", counting_load)
     monkeypatch.setattr(Plans, "promote", lambda self, plan: (used.append(self), promote(self, plan)))

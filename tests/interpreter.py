@@ -18,9 +18,9 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from fusechain.internals import pytorch
 from fusechain.kernel import driver
 from fusechain.kernel.target import Target
-from fusechain.runtime import torch_internals
 from fusechain.steps import device
 
 TARGET = Target.named("sm_90")
@@ -124,6 +124,21 @@ def _fma(self, a, b, c):
     return TensorHandle(total.astype(c.data.dtype), c.dtype.scalar)
 
 
+def _typed(original):
+    """The interpreter gives a comparison its operands' type."""
+
+    def binary_op(self, *args):
+        result = original(self, *args)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    return binary_op
+
+
+def _device_assert(condition, message, mask):
+    if not (condition.handle.data | (mask is not None and ~mask.handle.data)).all():
+        raise RuntimeError(f"device-side assert: {message}")
+
+
 def _reduce(original):
     def reduce(self, operands):
         quick = {device.maximum: np.max, device.minimum: np.min}.get(self.combine_fn)
@@ -140,7 +155,6 @@ class Interpreter:
     def _checked(self, original):
         def access(builder, pointers, *args, **kwargs):
             mask = args[0] if original.__name__ == "create_masked_load" else args[1]
-            mask.data = mask.data.astype(bool)  # The interpreter gives a scalar comparison its operands' type.
             addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
             inside = np.zeros(addresses.shape, bool)
             for start, stop in self._allowed:
@@ -158,15 +172,16 @@ class Interpreter:
             tensor.untyped_storage().fill_(0xFF)  # So that an element left unwritten shows.
             return tensor
 
-        functions = torch_internals.Device(allocate, lambda index: 0, None)
+        functions = pytorch.Device(allocate, lambda index: 0, None)
         patch.setattr(driver, "target_of", lambda device: TARGET if device.type == "cpu" else None)
         patch.setattr(driver, "load", self.load)
         for name in ("start", "wake"):
             patch.setattr(driver, name, lambda *args: None)
-        patch.setattr(torch_internals, "device_functions", lambda device: functions)
+        patch.setattr(pytorch, "device_functions", lambda device: functions)
         patch.setattr(InterpreterBuilder, "create_fp_to_fp", _cast(InterpreterBuilder.cast_impl))
         patch.setattr(InterpreterBuilder, "cast_impl", _cast(InterpreterBuilder.cast_impl))
         patch.setattr(InterpreterBuilder, "create_fma", _fma)
+        patch.setattr(InterpreterBuilder, "binary_op", _typed(InterpreterBuilder.binary_op))
         for name in ("create_masked_load", "create_masked_store"):
             patch.setattr(InterpreterBuilder, name, self._checked(getattr(InterpreterBuilder, name)))
         patch.setattr(interpreter.ReduceOps, "apply_impl", _reduce(interpreter.ReduceOps.apply_impl))
@@ -175,7 +190,7 @@ class Interpreter:
         key = kernel.key
         if key not in self.loaded:
             self.loaded[key] = driver.Loaded(
-                functools.partial(self._run, kernel, driver.job(kernel, target).function()), (None,), RESIDENT, None
+                functools.partial(self._run, kernel, driver.job(kernel, target).function()), (None,), RESIDENT
             )
         return self.loaded[key]
 
@@ -217,6 +232,7 @@ def _language(function):
             patch.setattr(libdevice, name, _elementwise(getattr(torch, name)))
         patch.setattr(libdevice, "nearbyint", _elementwise(torch.round))
         patch.setattr(tl, "inline_asm_elementwise", _assembly)
+        patch.setattr(tl, "device_assert", _device_assert)
         for name in ("gdc_wait", "gdc_launch_dependents"):
             patch.setattr(tl.extra.cuda, name, lambda: None)
         yield

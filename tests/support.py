@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fusechain as fc
-from fusechain.runtime.verify import copied
-from fusechain.tracing.trace import map_leaves
-from fusechain.tracing.trace import tensors_in as tensors
+from fusechain.graph.tree import map_leaves
+from fusechain.graph.tree import tensors_in as tensors
+from fusechain.tools.sandbox import copied
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16, FP16, FP32 = FLOATS = (torch.bfloat16, torch.float16, torch.float32)

@@ -32,7 +32,8 @@ def gradients(function, inputs, seed=1):
     results = [y for y in tensors(function(*leaves)) if y.requires_grad]
     generator = torch.Generator().manual_seed(seed)
     incoming = [torch.randn(y.shape, generator=generator).to(BF16).to(y) for y in results]
-    return torch.autograd.grad(results, [x for x in leaves if x.requires_grad], incoming, materialize_grads=True)
+    torch.autograd.backward(results, incoming)
+    return [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves if x.requires_grad]
 
 
 def in_float64(function, inputs):
@@ -158,7 +159,7 @@ def test_only_what_is_needed_is_saved_and_computed(kernels):
         lambda item: saved.append(item.data_ptr()) or item, lambda item: item
     ):
         y, h = fc.add_rms_norm(x, r, w)
-    assert sorted(saved) == sorted([w.data_ptr(), h.data_ptr()])
+    assert set(saved) == {w.data_ptr(), h.data_ptr()}
     y.mul_(2).sum().backward()
     assert len(kernels) == 2 and kernels[1].source.count("tl.store") == 1
 

@@ -236,7 +236,8 @@ def test_opcheck(name):
             return func(*args, **kwargs)
 
     with Recording():
-        CALLS[name](*operands(5))
+        # Eager and compiled gradients round at other points, which opcheck's tolerance for bf16 doesn't allow.
+        CALLS[name](*(x.float() if name == "own chain" else x for x in operands(5)))
     ((operator, args),) = calls
     for x in tensors(args) if name == "own chain" else ():
         x.requires_grad_()

@@ -10,10 +10,23 @@ import pytest
 import torch
 
 import fusechain as fc
-from fusechain.runtime import torch_internals
 
 SOURCE = Path(fc.__file__).parent
-LAYERS = ["graph", "steps", "tracing", "kernel", "runtime", "ops", "nn", "patching", "bench", "cli", "__main__"]
+LAYERS = [
+    "internals",
+    "graph",
+    "steps",
+    "tracing",
+    "kernel",
+    "runtime",
+    "ops",
+    "nn",
+    "patching",
+    "tools",
+    "bench",
+    "cli",
+    "__main__",
+]
 
 WITHOUT_TRITON = """
 import sys
@@ -47,14 +60,6 @@ def test_each_package_imports_only_from_those_before_it(path):
             ]
             if module[0] == "fusechain" and len(module) > 1:
                 assert LAYERS.index(module[1]) <= LAYERS.index(path.relative_to(SOURCE).parts[0].removesuffix(".py"))
-
-
-def test_pytorchs_private_functions_are_still_there():
-    assert callable(torch._C._dynamo.guards._empty_strided_cuda)
-    assert not torch.version.cuda or callable(torch._C._cuda_getCurrentRawStream and torch._C._cuda_getDevice)
-    x = torch.ones(1)
-    torch_internals.bump_versions((x,))
-    assert (x._version, torch_internals.forward_ad._current_level, torch_internals.dispatch_modes()) == (1, -1, 0)
 
 
 def test_tritons_launch_call_is_still_the_same():

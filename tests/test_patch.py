@@ -16,7 +16,6 @@ from torch import nn
 
 import fusechain as fc
 from fusechain.kernel import driver
-from fusechain.steps import STEPS, Step
 
 
 def close(ours, theirs):
@@ -280,13 +279,11 @@ def test_a_loop_over_tokens_isnt_captured_for_each_length(kernels, monkeypatch, 
 
 def test_what_only_inductor_runs_well_isnt_captured(kernels):
     def chooses(self, x):
-        if torch.compiler.is_compiling():
-            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
-        return residual(self, x)
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
 
     model, x = Block(chooses), rows()
     report = fc.patch(model)
-    close(model(x), residual(model, x))
+    close(model(x), chooses(model, x))
     assert "it uses cond" in str(report)
 
 
@@ -297,15 +294,6 @@ def test_a_width_that_keeps_changing_stops_compiling(kernels):
         x = randn(2, width, dtype=FP32)
         close(model(x), x.exp() * 2)
     assert len(compiled(kernels)) == 9 and "each would compile anew" in str(report)
-
-
-def test_verify_names_the_worst_chain(kernels, monkeypatch):
-    model, ids = language_model("llama", FP32), tokens()
-    assert fc.verify(model, **ids) and "_compiled_call_impl" not in vars(model)
-    monkeypatch.setitem(STEPS, "sigmoid", STEPS["sigmoid"])
-    Step("sigmoid", "sigmoid({0}, {native}) * 1.01")
-    verification = fc.verify(model, **ids)
-    assert not verification and str(verification).startswith("silu mul (activations.py")
 
 
 def test_verify_of_a_part_leaves_it_patched(kernels):

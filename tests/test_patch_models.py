@@ -6,11 +6,10 @@ import pytest
 import torch
 from models import DECODER, EXPERTS, LANGUAGE, OTHERS, SIZES, build, language_model, ready, tokens
 from support import BF16, FP32, assert_accurate, compiled, randn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModel
 
 import fusechain as fc
-from fusechain.tracing.trace import map_leaves
+from fusechain.graph.tree import map_leaves
 
 # The most row launches that may remain of eager PyTorch's.
 SHARE = {"qwen3_next": 0.8, "gpt_oss": 0.55, "gpt2": 0.34, "bert": 0.7, "flux": 0.35, "ltx": 0.35}
@@ -76,9 +75,7 @@ def test_gradients_are_as_accurate_as_eager_pytorchs(kernels, kind):
     given = inputs()
 
     def gradients(model, given):
-        # PyTorch reuses cuDNN's plan for a backward whose gradient has other strides, and then reads garbage.
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            y = model(**given)[0]
+        y = model(**given)[0]
         weights = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y.device)
         found = torch.autograd.grad((y * weights).sum(), list(model.parameters()), materialize_grads=True)
         return torch.cat([gradient.float().flatten() for gradient in found])

@@ -14,7 +14,7 @@ from random_chains import ACROSS_ROWS, POINTWISE, Operands, draw_chain, draw_sha
 from support import FP32, eager, numbers, tensors
 
 import fusechain as fc
-from fusechain.kernel import build, tiler
+from fusechain.kernel import build
 
 COUNT = int(os.environ.get("FUSECHAIN_RANDOM_CHAINS", 40))
 # On a GPU these meet fp8 casts of equal values, a reduction of a turned tile, and a pipeline of broadcast rows.
@@ -50,7 +50,6 @@ def with_a_random_chain(compare, seed, kernels, monkeypatch):
         return program
 
     monkeypatch.setattr(build, "build", short_build)
-    monkeypatch.setattr(tiler, "CLUSTER", 1 if seed % 4 == 1 else tiler.CLUSTER)  # As on a GPU that has none.
     shape = draw_shape(rng)
     for _ in range(10):
         print(shape, chain := draw_chain(rng, shape))
@@ -133,5 +132,7 @@ def test_results(seed, kernels, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", [seed for seed in SEEDS if seed % 2])
-def test_gradients(seed, kernels, monkeypatch):
+def test_gradients(seed, kernels, monkeypatch, request):
+    if seed % 4 == 1:
+        request.getfixturevalue("without_clusters")
     with_a_random_chain(compare_gradients, seed, kernels, monkeypatch)

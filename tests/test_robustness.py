@@ -22,6 +22,7 @@ import torch
 from support import BF16, DEVICE, FP32, assert_agrees, assert_same, check, compiled, eager, randn, tensors
 
 import fusechain as fc
+from fusechain.internals import triton
 from fusechain.kernel import driver
 from fusechain.runtime.plan import Plans
 
@@ -146,6 +147,9 @@ def test_a_truncated_file_in_the_cache(cache, pattern, kept):
     whole = offline().kernel
     (path,) = cache.glob(f"*/{pattern}")
     os.truncate(path, int(path.stat().st_size * kept))
+    if pattern.startswith("__grp__") and not triton.is_3_6():  # Later releases write this file anew.
+        assert offline().kernel == whole
+        return
     with pytest.raises(RuntimeError, match=f"{re.escape(str(cache))} has a damaged file"):
         offline()
     cache.rename(cache.with_name("damaged"))

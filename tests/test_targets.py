@@ -120,7 +120,7 @@ def test_every_spelling_compiles(target):
 
 def backward_kernels(function, *args, target="sm_90"):
     traced = trace(function, args, {}, args[0].device)
-    chain, *_ = gradient.backward(traced.chain, traced.chain.inputs, traced.chain.outputs, ())
+    chain, *_ = gradient.backward(traced.chain, traced.chain.inputs, dict.fromkeys(traced.chain.outputs), ())
     operands = [empty(*expr.substitute(node.shape, traced.values), dtype=node.dtype) for node in chain.inputs]
     return build(chain, operands, traced.values, Target.named(target), {}).kernels
 

@@ -8,13 +8,12 @@ from support import BF16, DEVICE, E4M3, FP32, assert_same, check, needs_gpu, ran
 from test_backward import OPERATIONS, check_gradients, gradients
 
 import fusechain as fc
-from fusechain.kernel import tiler
 
 
 @pytest.fixture(autouse=True, params=["cluster", "loop"])
-def way(request, kernels, monkeypatch):
+def way(request, kernels):
     if request.param == "loop":
-        monkeypatch.setattr(tiler, "CLUSTER", 1)
+        request.getfixturevalue("without_clusters")
     return request.param
 
 

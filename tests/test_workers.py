@@ -64,3 +64,23 @@ def test_a_build_that_failed_in_the_background_is_tried_again(kernel, monkeypatc
 
 def test_a_thread_can_compile_after_the_main_one_has_ended():
     assert subprocess.check_output([sys.executable, "-c", AFTER_THE_MAIN_THREAD], text=True) == "l2_norm_kernel\n"
+
+
+@pytest.mark.parametrize(("frozen", "executable"), [(True, sys.executable), (False, "/opt/app/server"), (False, "")])
+def test_a_frozen_or_embedded_program_starts_no_worker(kernel, monkeypatch, frozen, executable):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
+    monkeypatch.setattr(sys, "frozen", frozen, raising=False)
+    monkeypatch.setattr(sys, "executable", executable)
+    monkeypatch.setattr(subprocess, "Popen", None)
+    workers.hire(driver.job(kernel, TARGET))
+    assert not workers._idle
+
+
+def test_a_worker_that_never_answers_is_given_up(kernel, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(3))
+    monkeypatch.setattr(workers, "_SCRIPT", "import time; time.sleep(600)")
+    monkeypatch.setattr(workers, "PATIENCE_S", 0.2)
+    workers.hire(job := driver.job(kernel, TARGET))
+    (worker,) = workers._idle
+    workers.precompile(job)
+    assert worker.wait(30) < 0 and not workers._idle

@@ -11,9 +11,11 @@ from .ops.quantization import Quantized, quantize
 from .ops.residuals import add_layer_norm, add_residual, add_rms_norm, sandwich_rms_norm
 from .ops.rope import rope, rope_3d, rope_tables
 from .patching.patch import patch, report, unpatch
-from .patching.trust import prewarm, verify
-from .runtime.fuse import fuse, unfused
-from .runtime.tools import explain
+from .runtime.fuse import fuse
+from .runtime.modes import unfused
+from .tools.explain import explain
+from .tools.prewarm import prewarm
+from .tools.verify import verify
 
 __version__ = "0.1.0"
 

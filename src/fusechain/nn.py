@@ -23,15 +23,10 @@ def _norm_over(
         raise ValueError(f"x has shape {list(x.shape)}, but must end in the module's {list(shape)}")
     weight, bias = (None if values is None else values.flatten() for values in affine)
 
-    def flat(values: Tensor) -> Tensor:
-        return (values[None] if values.ndim == len(shape) else values).flatten(-len(shape))
-
-    rows = flat(x)
-    if residual is None:
-        return (norms.layer_norm if centre else norms.rms_norm)(rows, weight, bias, eps=eps).view_as(x)
-    add_norm = residuals.add_layer_norm if centre else residuals.add_rms_norm
-    y, h = add_norm(rows, flat(residual), weight, bias, eps=eps)
-    return y.view_as(x), h.view_as(x)
+    h = x if residual is None else residuals.add_residual(x, residual)
+    rows = (h[None] if h.ndim == len(shape) else h).flatten(-len(shape))
+    y = (norms.layer_norm if centre else norms.rms_norm)(rows, weight, bias, eps=eps, out_dtype=x.dtype).view_as(x)
+    return y if residual is None else (y, h)
 
 
 def _by_twin(norm: Callable[[Tensor], Tensor], x: Tensor, residual: Tensor | None) -> Any:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 import fusechain as fc
 from fusechain.bench.compare import tensors
@@ -158,10 +159,16 @@ class Case:
         return replace(contender, bind=partial(_with_backward, contender.bind)) if self.job.backward else contender
 
 
+def allow_recompiles() -> None:
+    from fusechain.internals import dynamo
+
+    dynamo.set_recompile_limit(64)
+
+
 @cache
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     # The cases of a job share one function, and so one allowance of recompilations.
-    import_module("torch._dynamo").config.recompile_limit = 64
+    allow_recompiles()
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
@@ -177,6 +184,21 @@ def _with_backward(bind: Bind, *inputs: Any) -> Call:
 
     def call() -> Any:
         results = tensors(forward())
-        return results, torch.autograd.grad(results, leaves, gradients)
+        return results, _backward(results, gradients, leaves)
 
     return call
+
+
+def _backward(results: Sequence[Tensor], gradients: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
+    """A plain backward, as in training. The leaves' gradients are taken before PyTorch would copy or add them."""
+    found: dict[int, Tensor] = {}
+
+    def take(position: int, arrived: Sequence[Tensor]) -> tuple[None]:
+        found[position] = arrived[0]
+        return (None,)
+
+    with ExitStack() as hooks:
+        for position, leaf in enumerate(leaves):
+            hooks.enter_context(get_gradient_edge(leaf).node.register_prehook(partial(take, position)))
+        torch.autograd.backward(results, gradients)
+    return [found[position] for position in range(len(leaves))]

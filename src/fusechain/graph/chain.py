@@ -77,14 +77,6 @@ def buffer(name: str, shape: Shape, dtype: torch.dtype, order: Sequence[int] | N
     return Node("buffer", (), shape, dtype, (name, tuple(range(len(shape)) if order is None else order)))
 
 
-def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
-    """The order of a tensor's axes in memory, with the last axis last, wherever it lies."""
-    axes = list(range(len(strides)))
-    if 0 not in strides[:-1]:
-        axes[:-1] = sorted(axes[:-1], key=lambda axis: -strides[axis])
-    return tuple(axes)
-
-
 @functools.lru_cache(maxsize=1024)
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """A reshape as the shortest runs of old and new axes that hold the same elements. Axes of size 1 are left out."""

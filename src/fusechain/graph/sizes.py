@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from . import expr
+from .chain import Node, UnsupportedError
 from .expr import Expr, Number, Size
 
 
@@ -36,6 +37,8 @@ class Sizes:
 
     def holds(self, op: str, a: Number, b: Number) -> bool:
         """Decide a comparison, and guard the outcome."""
+        if isinstance(a, Node) or isinstance(b, Node):
+            raise UnsupportedError("a tensor in place of a size or a position")
         condition = expr.apply(op, self.resolve(a), self.resolve(b))
         outcome = bool(self.hint(condition))
         if isinstance(condition, Expr):

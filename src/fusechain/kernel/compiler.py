@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import math
-import re
-import subprocess
 from typing import Any, NamedTuple
 
 from ..graph.code import execute
+from ..internals import triton
+from ..internals.triton import usage
 from . import cache
 from .target import share_of_registers
-
-
-class Usage(NamedTuple):
-    registers: int
-    spilled: int  # Bytes.
 
 
 class Job(NamedTuple):
     name: str
     source: str
-    # Each with its type and divisor. An explicit signature keeps Triton from specialising on the first call's sizes.
-    parameters: list[tuple[str, str, int]]
+    parameters: list[triton.Parameter]
     target: tuple[str, int | str, int]
     options: dict[str, Any]
 
@@ -29,11 +22,7 @@ class Job(NamedTuple):
         return execute(self.source, {}, keep_source=True)[self.name]
 
     def syntax(self) -> Any:
-        from triton.compiler import ASTSource
-
-        signature = {name: kind for name, kind, _ in self.parameters}
-        divisors = {(n,): [["tt.divisibility", by]] for n, (_, _, by) in enumerate(self.parameters) if by > 1}
-        return ASTSource(self.function(), signature, {}, divisors)
+        return triton.syntax(self.function(), self.parameters)
 
     def compile(self) -> Any:
         """A kernel that spills is given more registers, even past the tiling's limit. That changes no row's result.
@@ -41,33 +30,20 @@ class Job(NamedTuple):
         ptxas may spill by choice, to fit more programs on a processor. Told the very number of registers that it chose,
         it mostly finds another way.
         """
-        attempts = [self._compile(self.options)]
-        if self.target[0] != "cuda" or not (first := usage(attempts[0])).spilled:
-            return attempts[0]
+        compiled = self._compile(self.options)
+        if self.target[0] != "cuda" or not (first := usage(compiled)).spilled:
+            return compiled
+        attempts = [(first.spilled, compiled)]
         most = share_of_registers(32 * self.options["num_warps"], programs=1)
         for limit in sorted({first.registers, min(first.registers + 8, most), most}):
-            attempts.append(self._compile(self.options | {"maxnreg": limit}))
-            if not usage(attempts[-1]).spilled:
+            compiled = self._compile(self.options | {"maxnreg": limit})
+            attempts.append((usage(compiled).spilled, compiled))
+            if not attempts[-1][0]:
                 break
-        return min(attempts, key=lambda attempt: usage(attempt).spilled)
+        return min(attempts, key=lambda attempt: attempt[0])[1]
 
     def _compile(self, options: dict[str, Any]) -> Any:
-        import triton
-        from triton.backends.compiler import GPUTarget
-
         with cache.guarded():
-            compiled = triton.compile(self.syntax(), GPUTarget(*self.target), options)
-            cache.require_whole(compiled.kernel)
+            compiled = triton.compile(self.syntax(), self.target, options)
+            cache.require_whole(triton.binary(compiled))
         return compiled
-
-
-def usage(compiled: Any) -> Usage:
-    """Of each thread of a CUDA kernel."""
-    import triton
-
-    (cubin,) = (path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
-    report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    registers, stack = (max(map(int, re.findall(rf"{name}:(\d+)", report))) for name in ("REG", "STACK"))
-    # The stack also holds arrays, such as the sine's, in whole eights of bytes.
-    arrays = re.findall(r"__local_depot\d+\[(\d+)\]", compiled.asm.get("ptx", ""))
-    return Usage(registers, max(stack - sum(math.ceil(int(size) / 8) * 8 for size in arrays), 0))

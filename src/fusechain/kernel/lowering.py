@@ -230,11 +230,10 @@ class _Lowering:
         if view.op == "take":
             axis, picker = view.attrs[0], view.operands[1]
             index = Index.of(self.value(picker, point[axis : axis + picker.ndim], conditions))
-            valid = (self.compare("ge", index, 0), self.compare("lt", index, source.shape[axis]))
-            return (*point[:axis], index, *point[axis + picker.ndim :]), (
-                *conditions,
-                self.make("and", valid, torch.bool),
-            )
+            valid = self.all_of((self.compare("ge", index, 0), self.compare("lt", index, source.shape[axis])))
+            if any(view.attrs[2:]):
+                valid = self.make("asserted", (valid, *conditions), torch.bool)
+            return (*point[:axis], index, *point[axis + picker.ndim :]), (*conditions, valid)
         if view.op != "reshape":
             return point, conditions
         result = [Index()] * source.ndim

@@ -52,6 +52,10 @@ class Statements(Tile):
             self.names[value] = f"({self.address(value, sides)})"
         elif value.op == "load":
             self._load(value, sides)
+        elif value.op == "asserted":
+            self.names[value] = self.code.assign("in_range", self._broadcast(source[0], sides))
+            mask = self.mask(value.axes, sides, value.operands[1:]) or None
+            self.code.add(f'tl.device_assert({self.names[value]}, "an index is out of range", mask={mask})')
         elif value.op == "index":
             self.names[value] = self.code.assign("index", _cast(self.sum_of(value.attrs[0], sides), torch.int64))
         elif value.reduced:
@@ -181,7 +185,8 @@ class Statements(Tile):
                 arguments[0] = f"tl.broadcast_to({arguments[0]}, {self.shape(sides)})"
             arguments.append(f"mask={mask}")
         if conditions:  # What an index out of range reads.
-            poison = "0xFF" if value.dtype in BYTE_FLOATS else literal(math.nan)
+            name = BYTE_FLOATS.get(value.dtype)
+            poison = literal(math.nan) if not name else "0x80" if name.endswith("fnuz") else "0xFF"
             arguments.append(f"other={poison if value.dtype.is_floating_point else 0}")
         elif value in self.section.streamed_loads:
             if any(side.is_inner and side in value.axes for side in self.tiling.looped):

@@ -13,12 +13,14 @@ class Target:
     arch: int | str
     warp_size: int = 32
     shared_bytes: int = 64 * 1024  # The shared memory that one program may have.
+    cluster: int = 1  # The most programs in a cluster. Every whole GPU that has clusters can run 8.
 
     @staticmethod
     def named(name: str) -> Target:
         """From a name such as ``sm_90`` or ``gfx942``."""
         if name.startswith("sm_") and name[3:].isdigit():
-            return Target("cuda", int(name[3:]), shared_bytes=(227 if name in ("sm_90", "sm_100") else 99) * 1024)
+            arch = int(name[3:])
+            return Target("cuda", arch, 32, (227 if arch in (90, 100) else 99) * 1024, 8 if arch >= 90 else 1)
         if name.startswith("gfx"):
             return Target("hip", name, 64 if name.startswith("gfx9") else 32)
         raise ValueError(f"the target must be named like sm_90 or gfx942, but is {name!r}")

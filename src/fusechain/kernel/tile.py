@@ -10,7 +10,7 @@ from typing import Any
 from ..graph import expr
 from ..graph.code import Code
 from ..graph.expr import Size
-from .driver import is_triton_3_6
+from ..internals import triton
 from .parameters import Parameters
 from .sections import Section
 from .tiling import Tiling, outermost_first
@@ -48,7 +48,7 @@ class Tile:
             return tuple(own)
         # Folds stay within a thread if they are dealt last. Triton deals the last side first. Then 3.6 goes on from the
         # first side, and later releases go on backwards.
-        return (*own[:-1], FOLDS, own[-1]) if is_triton_3_6() else (FOLDS, *own)
+        return (*own[:-1], FOLDS, own[-1]) if triton.is_3_6() else (FOLDS, *own)
 
     def vector(self, sides: Sides) -> int:
         return self.tiling.vectors.get(sides[-1], 1) if sides else 1

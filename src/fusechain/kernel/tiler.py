@@ -21,7 +21,6 @@ THREADS = 128
 # The most, where the rows leave a choice. Under 4 KB, programs can't start fast enough; over 12, small batches wait.
 PROGRAM_BYTES = 10_000
 RESIDENT = 32768  # The most elements of one tensor that a program keeps in registers.
-CLUSTER = 8  # The largest that every GPU with clusters can run, and that `reduce_cluster` has slots for.
 
 
 def tile(sections: Sequence[Section], layouts: Mapping[Node, Layout], target: Target) -> list[Tiler]:
@@ -31,7 +30,7 @@ def tile(sections: Sequence[Section], layouts: Mapping[Node, Layout], target: Ta
         wanted = [Tiler(section, layouts, THREADS, cluster).wanted_threads() for section in sections]
         return [Tiler(section, layouts, max(target.warp_size, *wanted), cluster) for section in sections]
 
-    found = tilers(CLUSTER if target.is_hopper_or_later else 1)
+    found = tilers(target.cluster)
     return found if len({tiler.tiling.cluster for tiler in found} - {1}) <= 1 else tilers(1)
 
 

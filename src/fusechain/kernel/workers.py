@@ -18,6 +18,7 @@ from typing import Any
 from .compiler import Job
 
 MOST, IDLE_S = 6, 30
+PATIENCE_S = 20  # For one kernel, which mostly takes under a second.
 
 # It gets this process's import path. The two packages whose own imports need PyTorch are replaced by bare ones.
 _SCRIPT = """
@@ -36,6 +37,9 @@ _turns = threading.Semaphore(MOST)
 
 def hire(warm_up: Job) -> None:
     """Start them, leaving two cores free. Each ends when it has been idle for a while."""
+    # In a frozen or embedded program, `sys.executable` would start the application again.
+    if getattr(sys, "frozen", False) or not os.path.basename(sys.executable or "").lower().startswith("python"):
+        return
     _idle[:] = [worker for worker in _idle if worker.poll() is None]
     root = os.path.dirname(os.path.dirname(__file__))
     for _ in range(min(len(os.sched_getaffinity(0)) - 2, MOST) - len(_idle)):
@@ -50,9 +54,14 @@ def precompile(job: Job) -> None:
     """Let a worker compile the job, if there is one."""
     with _turns, contextlib.suppress(IndexError, OSError):
         worker = _idle.pop()
-        _send(worker, job, wants_answer=True)
-        if worker.stdout.readline():
-            _idle.append(worker)
+        timer = threading.Timer(PATIENCE_S, worker.kill)  # That ends a write or a read that waits.
+        timer.start()
+        try:
+            _send(worker, job, wants_answer=True)
+            if worker.stdout.readline():
+                _idle.append(worker)
+        finally:
+            timer.cancel()
 
 
 def _send(worker: Any, job: Job, *, wants_answer: bool) -> None:

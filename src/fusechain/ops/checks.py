@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..steps.step import keep_for_backward
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -14,6 +16,7 @@ def floats(name: str, tensor: Tensor) -> Tensor:
         raise TypeError(f"{name} is a {tensor.__class__.__name__}, but must be a tensor")
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{name} is {tensor.dtype}, but must be bfloat16, float16 or float32")
+    keep_for_backward(tensor)
     return tensor.float()
 
 
@@ -60,11 +63,13 @@ def broadcast(name: str, tensor: Tensor, x: Tensor) -> Tensor:
     return values
 
 
-def indexes(name: str, tensor: Tensor) -> Tensor:
+def indexes(name: str, tensor: Tensor, x: Tensor) -> Tensor:
+    """The operand on the device of `x`. As in PyTorch, it may come from the host."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
         found = tensor.dtype if isinstance(tensor, Tensor) else f"a {tensor.__class__.__name__}"
         raise TypeError(f"{name} is {found}, but must be a tensor of int32 or int64")
-    return tensor
+    keep_for_backward(tensor)
+    return tensor.to(x.device)
 
 
 def rounded(y: Tensor, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:

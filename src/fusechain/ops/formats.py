@@ -13,6 +13,8 @@ from ..steps.indexing import write_slots
 
 Layout = Literal["row", "column", "tiled"]
 
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+
 
 @dataclass(frozen=True)
 class BlockFormat:
@@ -29,7 +31,7 @@ class BlockFormat:
 
     def __post_init__(self) -> None:
         choices = {
-            "dtype": (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2, torch.float4_e2m1fn_x2),
+            "dtype": (torch.int8, *FP8, torch.float4_e2m1fn_x2),
             "scale_dtype": (torch.float32, torch.float8_e8m0fnu, torch.float8_e4m3fn),
             "layout": ("row", "column", "tiled"),
         }

@@ -24,7 +24,7 @@ def unit_rms(row: Tensor, eps: float, group_size: int | None = None) -> Tensor:
 
 
 def standardized(row: Tensor, eps: float) -> Tensor:
-    return unit_rms(row - row.mean(-1, keepdim=True), eps)
+    return F.layer_norm(row, row.shape[-1:], eps=eps)
 
 
 def affine(

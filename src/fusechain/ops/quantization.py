@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ..graph.chain import UnsupportedError
+from ..internals.pytorch import register_pytree
 from ..runtime.fuse import fuse
-from ..runtime.torch_internals import register_pytree
 from ..steps.quantization import fp4_codes, largest, refuse_gradient, saturate, unscale
 from . import checks, formats
 from .formats import BlockFormat, Format, blocks_of, laid_out, row_numbers, tiled_places
 
 FP4 = torch.float4_e2m1fn_x2
-DYNAMIC = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+DYNAMIC = (torch.int8, *formats.FP8)
 STATIC = (*DYNAMIC, torch.float16, torch.bfloat16)
 
 

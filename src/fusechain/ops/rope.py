@@ -41,7 +41,7 @@ def _check_tokens(q: Tensor, k: Tensor, heads_axis: int) -> None:
 
 
 def _at_positions(table: Tensor, positions: Tensor, sections: Sequence[int] | None) -> Tensor:
-    checks.indexes("positions", positions)
+    positions = checks.indexes("positions", positions, table)
     if table.ndim != 2:
         raise ValueError(f"the tables have shape {list(table.shape)}, but positions needs [length, rotary_dim / 2]")
     if sections is None:

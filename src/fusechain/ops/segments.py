@@ -20,9 +20,9 @@ def run_of_each_row(segments: Segments, x: Tensor) -> Tensor:
     """Lengths on the device can't be checked without waiting for it. If they are wrong, every row gets -1."""
     row = row_numbers(x)
     if isinstance(segments, Tensor):
-        if checks.indexes("segments", segments).ndim != 1:
+        if checks.indexes("segments", segments, x).ndim != 1:
             raise ValueError(f"segments has shape {list(segments.shape)}, but must be a list of lengths")
-        lengths: Sequence = segments.long().unbind()
+        lengths: Sequence = segments.long().unbind() if segments.device == x.device else segments.tolist()
     elif isinstance(segments, list | tuple) and all(isinstance(n, Integral | torch.SymInt) for n in segments):
         lengths = [length if isinstance(length, int | torch.SymInt) else int(length) for length in segments]
     else:

@@ -11,14 +11,17 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from ..graph.chain import UnsupportedError
+from ..graph.tree import tensors_in
+from ..internals import dynamo, pytorch
+from ..internals.dynamo import value_of
 from ..kernel import driver
-from ..tracing.trace import tensors_in
+from ..runtime.dynamo import arguments_of, fused_function_of
 from . import cutting, tidying
 from .cutting import Group
-from .operations import Operation, Role, classify, name_of, places_of, storages_of, symbol_of, value_of
+from .operations import Operation, Role, classify, name_of, places_of, storages_of, symbol_of
 from .pieces import Piece, Source
 from .report import COMPILED, Entry, Record, Report
-from .trust import WATCHER
+from .watching import WATCHER
 
 UNROLLED = 4  # The most different chains that one line of a model may start. More come from a loop over sizes.
 
@@ -43,13 +46,19 @@ class Backend:
 class _Watched(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         self.extra_traceback = False
-        if (watch := WATCHER.get()) and "chain" in node.meta:
-            watch(node.meta["chain"], node.target, self.fetch_args_kwargs_from_env(node)[0])  # type: ignore[arg-type]
+        watch, (args, _) = WATCHER.get(), self.fetch_args_kwargs_from_env(node)
+        if watch and "chain" in node.meta:
+            watch(node.meta["chain"], node.target, args, {})  # type: ignore[arg-type]
+        elif watch and (function := fused_function_of(node)):
+            watch(f"{function.__name__} ({places_of(node)[-1]})", function, *arguments_of(args))
         return super().run_node(node)
 
 
 def compile_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """``torch.compile(model, backend="fusechain")``."""
+    if not pytorch.CAN_FUSE:
+        return module.forward
+    dynamo.refuse_misread_backwards(module)
     run = Backend(COMPILED)(module, inputs)
     if all(entry.reason for record in COMPILED.records for entry in record.entries):
         COMPILED.warn()
@@ -65,6 +74,7 @@ class _Rewriter:
         tidying.unite_storages(self.operations)
         tidying.redirect_updates(self.operations)
         tidying.pin_views(self.operations)
+        self.visible = tidying.visible_storages(self.operations)
         self.tokens = set(_token_sizes(module.graph))
         self._pieces: dict[Any, Piece | str] = {}  # Equal groups share one, or the reason why there is none.
         self.fused: dict[Group, tuple[Source, Piece]] = {}
@@ -83,8 +93,8 @@ class _Rewriter:
 
     def _choose(self, groups: list[Group]) -> None:
         self.fused, self.refused = {}, {}
-        sources = {group: Source(group, self.operations) for group in groups}
-        keys = {group: (s.text, repr(s.arguments(_describe))) for group, s in sources.items()}
+        sources = {group: Source(group, self.operations, self.visible) for group in groups}
+        keys = {group: (s.text, repr([s.arguments(_describe), s.private])) for group, s in sources.items()}
         starts = Counter(start for start, _ in {(_start(group), key) for group, key in keys.items()})
         for group, source in sources.items():
             reason = self._objection(group)
@@ -149,11 +159,10 @@ class _Rewriter:
         return fx.GraphModule(self.module, graph)
 
     def _copy(self, graph: fx.Graph, node: fx.Node, emit: Callable[[fx.Node], Any]) -> fx.Node:
-        if name_of(node) != "tag_activation_checkpoint":
+        if not (found := dynamo.checkpoint_of(node, self.module)):
             return graph.node_copy(node, emit)
         # This is a note to Inductor. Run as it is, it would save everything, or draw other random numbers again.
-        inner: Any = self.module.get_submodule(name_of(node.all_input_nodes[0]))
-        options = {"context_fn": inner.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in inner.meta else {}
+        inner, options = found
         rewritten = _Rewriter(inner, self.record).rewritten()
 
         def checkpointed(*args: Any) -> Any:
@@ -169,8 +178,12 @@ class _Rewriter:
 
         self.record.entries += [entry(group.rows) for group in self.fused]
         self.record.entries += [entry(group.rows, reason) for group, reason in self.refused.items()]
-        self.record.entries += [entry([node], found.reason) for node, found in self.operations.items() if found.reason]
-        devices = {x.device for group in self.fused for x in tensors_in(value_of(group.outputs[0]))}
+        own = {node: function for node in self.operations if (function := fused_function_of(node))}
+        self.record.entries += [Entry(function.__name__, places_of(node)[-1], 1) for node, function in own.items()]
+        others = {node: found.reason for node, found in self.operations.items() if found.reason and node not in own}
+        self.record.entries += [entry([node], reason) for node, reason in others.items()]
+        results = [*own, *(group.outputs[0] for group in self.fused)]
+        devices = {x.device for node in results for x in tensors_in(value_of(node))}
         self.record.is_on_gpu |= any(map(driver.target_of, devices))
 
 

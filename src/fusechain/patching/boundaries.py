@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import dis
 import functools
 import inspect
+import linecache
 import numbers
 import types
 from collections import Counter, defaultdict
@@ -14,14 +17,11 @@ import torch
 from torch import fx
 from torch.nn import Module
 
-from .operations import places_of, value_of
+from ..internals import dynamo, pytorch
+from .operations import places_of
 
 LINE_NODES = 64  # From one line, once sizes have changed. More come from a loop over tokens.
-_EAGER = ("autograd_function_apply", "tag_activation_checkpoint", "triton_kernel_wrapper")  # Subgraphs that run well.
-
-
-def hook_tables(module: Module) -> list[dict[int, Any]]:
-    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+_TRIES = (ast.Try, getattr(ast, "TryStar", ast.Try))
 
 
 def layer_numbers(modules: list[Module]) -> set[str]:
@@ -49,12 +49,9 @@ def state_classes(values: Iterable[Any], depth: int = 2) -> Iterator[type]:
 
 def opaque_functions(modules: Iterable[Module], states: Iterable[type]) -> Iterator[tuple[Any, str]]:
     """The functions that run between captures, each with the reason."""
-    shared: Any = torch.nn.modules.module
-    calls = [
-        (hook, "it is a hook") for hook in (shared._global_forward_pre_hooks | shared._global_forward_hooks).values()
-    ]
+    calls = [(hook, "it is a hook") for table in pytorch.GLOBAL_HOOKS for hook in table.values()]
     for module in modules:
-        calls += [(hook, "it is a hook") for table in hook_tables(module) for hook in table.values()]
+        calls += [(hook, "it is a hook") for table in pytorch.hook_tables(module) for hook in table.values()]
         if isinstance(forward := vars(module).get("forward"), functools.partial):
             calls.append((forward, "another library has taken over the module's forward"))
     for owner in (owner for kind in states for owner in kind.__mro__):
@@ -74,13 +71,44 @@ def _inner(call: Any) -> Any:
     return method if isinstance(method, types.FunctionType) else None
 
 
+def frame_objection(frame: Any) -> str:
+    """Why a frame, and all that it calls, must run as it is."""
+    is_custom = any(isinstance(value, torch.autograd.function.FunctionCtx) for value in frame.f_locals.values())
+    return "it is a custom autograd.Function" if is_custom else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def may_catch(code: types.CodeType, line: int) -> bool:
+    """Whether an error at this line of a function may be caught in that function."""
+    opnames = {instruction.opname for instruction in dis.get_instructions(code)}
+    if "POP_EXCEPT" not in opnames:
+        return False
+    if (guarded := _guarded_lines("".join(linecache.getlines(code.co_filename)))) is None:
+        return not opnames.isdisjoint(["CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"])
+    return any(line in lines and lines.start >= code.co_firstlineno for lines in guarded)
+
+
+@functools.lru_cache(maxsize=16)
+def _guarded_lines(source: str) -> list[range] | None:
+    """The bodies of a file's `try` statements that have a handler, and of `with suppress(...)`. None without source."""
+    try:
+        nodes: list[Any] = list(ast.walk(ast.parse(source or "?")))
+    except SyntaxError:
+        return None
+    tries = [node for node in nodes if isinstance(node, _TRIES) and node.handlers]  # type: ignore[attr-defined]
+    withs = [node for node in nodes if isinstance(node, ast.With) and "suppress" in "".join(map(ast.dump, node.items))]
+    return [range(node.lineno, (node.body[-1].end_lineno or 0) + 1) for node in (*tries, *withs)]
+
+
 def screened(backend: Callable[..., Any], module: fx.GraphModule, inputs: Any) -> Any:
     """Refuse a graph that would run or start slower than the model's own code."""
     nodes = list(module.graph.nodes)
     for node in nodes:
-        if isinstance(node.target, torch._ops.HigherOrderOperator) and not node.target.name().startswith(_EAGER):
-            raise NotImplementedError(f"it uses {node.target.name()}, which is fast only under Inductor")
-    is_open = any(isinstance(size, torch.SymInt) for node in nodes for size in getattr(value_of(node), "shape", ()))
+        if dynamo.needs_inductor(node):
+            raise NotImplementedError(f"it uses {dynamo.subgraph_name(node)}, which is fast only under Inductor")
+    is_open = any(
+        isinstance(size, torch.SymInt) for node in nodes for size in getattr(dynamo.value_of(node), "shape", ())
+    )
     lines = Counter(places_of(node)[-1] for node in nodes if node.op.startswith("call") and node.stack_trace)
     if is_open and max(lines.values(), default=0) > LINE_NODES:
         raise NotImplementedError("it has a long loop and changing sizes, so what it calls is captured apart")

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from torch import Tensor, fx
 
 from ..graph.chain import topological
+from ..graph.tree import tensors_in
+from ..internals.dynamo import value_of
 from ..tracing.arguments import example_value
-from ..tracing.trace import tensors_in
-from .operations import Operation, Role, value_of
+from .operations import Operation, Role
 
 # When a node runs: before the node at this place in the graph, and earlier the lower the second number is.
 Turn = tuple[int, int]

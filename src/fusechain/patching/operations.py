@@ -15,12 +15,13 @@ from torch import Tensor, fx
 from ..graph import sizes
 from ..graph.chain import Node, UnsupportedError, topological
 from ..graph.code import Code
-from ..runtime import torch_internals
+from ..graph.tree import leaves, map_leaves, tensors_in
+from ..internals import dynamo, pytorch
+from ..internals.dynamo import value_of
 from ..steps import SPELLINGS
 from ..steps.reductions import COMBINE
 from ..tracing.arguments import Arguments, example_value
 from ..tracing.proxy import Proxy
-from ..tracing.trace import leaves, map_leaves, tensors_in
 from ..tracing.tracer import Tracer
 from .report import place
 
@@ -47,18 +48,18 @@ class Operation:
     updates: bool = False  # It changes its first argument.
 
 
-def value_of(node: fx.Node) -> Any:
-    """The fake tensor or the symbolic number that Dynamo has for the node."""
-    return node.meta.get("example_value")
-
-
 def symbol_of(size: Any) -> Any:
     """Equal for sizes that Dynamo knows to be equal."""
-    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else size
+    return pytorch.size_expression(size) if isinstance(size, torch.SymInt | torch.SymFloat) else size
 
 
 def name_of(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
+
+
+def is_product(node: fx.Node) -> bool:
+    """Whether it is a matrix product, a convolution or attention."""
+    return bool(_PRODUCTS.fullmatch(name_of(node)))
 
 
 def places_of(node: fx.Node) -> list[str]:
@@ -69,7 +70,7 @@ def places_of(node: fx.Node) -> list[str]:
 
 
 def storages_of(node: fx.Node) -> set[Any]:
-    keys = (torch_internals.storage_key(x) for x in tensors_in(value_of(node)) if _is_ordinary(x))
+    keys = (x.untyped_storage() for x in tensors_in(value_of(node)) if _is_ordinary(x))
     return {node.meta.get("united", {}).get(key, key) for key in keys}
 
 
@@ -81,7 +82,7 @@ def example(value: Any) -> Any:
         span = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
         blank = torch.empty(span, dtype=value.dtype, device="meta").as_strided(shape, strides, offset)
         return blank.requires_grad_(value.requires_grad)
-    return float(value.node.hint or 1.0) if isinstance(value, torch.SymFloat) else example_value(value)
+    return float(pytorch.size_hint(value) or 1.0) if isinstance(value, torch.SymFloat) else example_value(value)
 
 
 def classify(node: fx.Node) -> Operation:
@@ -99,7 +100,7 @@ def classify(node: fx.Node) -> Operation:
         is_pure = _is_known(node) and tensors_in(value) and not is_alias and not _QUIET.search(name_of(node))
         role = Role.FIXED if is_pure and not node.is_impure(impure_random=False) else Role.BARRIER
         changes = name_of(node).endswith(("_", "setitem")) or "out" in node.kwargs
-        if _PRODUCTS.fullmatch(name_of(node)) or not (changes or (tensors_in(value) and not is_alias)):
+        if is_product(node) or not (changes or (tensors_in(value) and not is_alias)):
             return Operation(role)
         return Operation(role, re.sub(r"^fuse can't trace .*?: |; call it outside.*", "", str(error)), 1)
 
@@ -111,13 +112,12 @@ def _is_number(value: Any) -> bool:
 
 def _is_known(node: fx.Node) -> bool:
     """Whether it is one of Python's or PyTorch's plain functions, which run no code of the model."""
-    module = getattr(node.target, "__module__", None) or ""
-    is_torch = module.partition(".")[0] == "torch" and not module.startswith(("torch.ops", "torch._ops", "torch._high"))
-    return node.op == "call_method" or is_torch or module in _PYTHON
+    is_python = getattr(node.target, "__module__", None) in _PYTHON
+    return node.op == "call_method" or is_python or dynamo.is_plain_function(node.target)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    return type(tensor) in torch_internals.tracer_tensors() and tensor.layout == torch.strided and not tensor.is_nested
+    return type(tensor) in pytorch.TRACER_TENSORS and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _rehearse(node: fx.Node, is_alias: bool) -> Operation:

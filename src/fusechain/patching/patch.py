@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
+import itertools
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -12,14 +15,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import internals
+from ..internals import pytorch
 from ..kernel import driver
-from ..runtime import torch_internals
-from ..runtime.fuse import UNFUSED
+from ..runtime import modes
 from ..tracing.survey import is_users
-from .boundaries import hook_tables
+from .definitions import Definitions
 from .report import COMPILED, Report
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_UNPATCHED = Report("The model", uncaptured={"All of it": "this release of PyTorch has moved what capturing needs"})
 
 
 def patch(model: nn.Module) -> Report:
@@ -29,6 +34,11 @@ def patch(model: nn.Module) -> Report:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes an nn.Module, such as a pipeline's transformer, but got a {type(model).__name__}")
+    from ..internals import dynamo  # Importing Dynamo takes a second.
+
+    if not (pytorch.CAN_PATCH and dynamo.CAN_CAPTURE):
+        return _UNPATCHED
+    dynamo.sweep()
     owner = patch_of(model) or Patch(model)
     owner.install(model)
     return owner.report
@@ -37,8 +47,8 @@ def patch(model: nn.Module) -> Report:
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`, for the model and any part of it."""
     for module in model.modules():
-        if isinstance(call := module._compiled_call_impl, _Call):
-            del module._compiled_call_impl
+        if isinstance(call := pytorch.call_override(module), _Call):
+            pytorch.set_call_override(module, None)
             if call.owner.root() is module:
                 call.owner.forget()
 
@@ -48,12 +58,14 @@ def report(model: nn.Module | None = None) -> Report:
     if model is None:
         return COMPILED
     if not (owner := patch_of(model)):
+        if internals.moved:
+            return _UNPATCHED
         raise ValueError(f"this {type(model).__name__} isn't patched; call fc.patch on it first")
     return owner.report
 
 
 def patch_of(model: nn.Module) -> Patch | None:
-    call = model._compiled_call_impl
+    call = pytorch.call_override(model)
     return call.owner if isinstance(call, _Call) and call.owner.root() is model else None
 
 
@@ -72,28 +84,42 @@ class Patch:
         for device in {parameter.device for parameter in model.parameters()}:
             driver.wake(device)
         # A graph that a hook has split in two would also be taken for calls with no hook, so those are kept apart.
-        self.captures = [Capture(backend, self.report, modules) for _ in ("plain", "hooked")]
+        # So are calls in a checkpoint, whose sizes are open at once: its recomputation must find the same capture.
+        self.methods = Definitions()
+        kinds = itertools.product([False, True], repeat=2)
+        self.captures = {kind: Capture(backend, self.report, modules, self.methods) for kind in kinds}
+        for (_, is_checkpointed), capture in self.captures.items():
+            capture.opens_sizes = is_checkpointed
+            weakref.finalize(model, capture.release).atexit = False
 
     def install(self, model: nn.Module) -> None:
         units = dict(self._units(model, is_block=False))
         in_blocks = sum(_parameters(module) for module, is_block in units.items() if is_block)
         for module in model.modules():
-            current = module._compiled_call_impl
+            current = pytorch.call_override(module)
             if isinstance(current, _Call) and current.owner is not self:
-                del module._compiled_call_impl
+                pytorch.set_call_override(module, None)
             elif current is not None:
                 if not isinstance(current, _Call):
                     self.report.uncaptured[type(module).__name__] = "torch.compile has it"
                 continue
             if module in units:
                 is_minor = not units[module] and _parameters(module) < in_blocks
-                module._compiled_call_impl = _Call(self, module, Part.MINOR if is_minor else Part.MAIN)
+                pytorch.set_call_override(module, _Call(self, module, Part.MINOR if is_minor else Part.MAIN))
             elif module is model:
-                module._compiled_call_impl = _Call(self, module, Part.PLAIN)
+                pytorch.set_call_override(module, _Call(self, module, Part.PLAIN))
+
+    def open_sizes(self) -> None:
+        for capture in self.captures.values():
+            capture.opens_sizes = True
 
     def forget(self) -> None:
-        for capture in self.captures:
-            capture.forget()
+        from ..internals import dynamo
+
+        for capture in self.captures.values():
+            capture.release()
+        self.methods.clear()
+        dynamo.sweep()
 
     def _units(self, module: nn.Module, *, is_block: bool) -> Iterator[tuple[nn.Module, bool]]:
         """The modules to capture whole, and whether each is a block. One capture serves all blocks of a kind."""
@@ -106,7 +132,8 @@ class Patch:
             )
             for child in module.children():
                 yield from self._units(child, is_block=False)
-        elif is_users(type(module)) or _has_children(module):  # One of PyTorch's own layers is one kernel already.
+        # One of PyTorch's layers, or of ours, is one kernel already. Ours alone is captured for the report's sake.
+        elif is_users(type(module)) or _has_children(module) or (module is self.root() and _is_ours(module)):
             yield module, is_block
 
 
@@ -120,31 +147,60 @@ class _Call:
     """Stands in `Module.compile`'s place, which a copy or a pickle of the module leaves empty."""
 
     def __init__(self, owner: Patch, module: nn.Module, part: Part) -> None:
-        from .capture import inlined
-
         self.owner, self._module, self._part = owner, weakref.ref(module), part
-        self._hooks = [table for inner in module.modules() if inner is not module for table in hook_tables(inner)]
-        self._inlined = None if is_users(type(module).forward) else inlined
-        self._has_run = False
+        inner = [inner for inner in module.modules() if inner is not module]
+        self._hooks = [*pytorch.GLOBAL_HOOKS, *(table for each in inner for table in pytorch.hook_tables(each))]
+        # Dynamo starts no capture in PyTorch's own modules, but follows a call into them.
+        self._is_pytorchs = not is_users(type(module).forward)
+        self._has_run = self._is_recomputing = False
         if part is not Part.PLAIN:
             owner.waiting.add(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        if torch.compiler.is_dynamo_compiling() or UNFUSED.get() or torch_internals.is_traced():
-            return module._call_impl(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return pytorch.plain_call(module, *args, **kwargs)
+        # A shallow copy, such as a replica that `nn.DataParallel` makes, shares this object. It isn't patched.
+        if (caller := sys._getframe(1).f_locals.get("self", module)) is not module and isinstance(caller, nn.Module):
+            return pytorch.plain_call(caller, *args, **kwargs)
+        return self._run(module, args, kwargs)
+
+    def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if checkpoint := pytorch.Checkpoint.current():
+            modes.keep_for_recomputation()
+            hooked = [bool(table) for table in self._hooks]
+            checkpoint.recompute_within(functools.partial(self._as_before, module, hooked), key=self)
+        if modes.UNFUSED.get() or pytorch.is_traced():
+            return pytorch.plain_call(module, *args, **kwargs)
         if not self._has_run:
             return self._first_call(module, args, kwargs)
         if self._part is Part.PLAIN:
-            return module._call_impl(*args, **kwargs)
-        capture = self.owner.captures[any(self._hooks)]
-        if self._inlined:
-            if any(hook_tables(module)):
-                self.owner.report.uncaptured[type(module).__name__] = (
-                    "it is one of PyTorch's own modules, and has a hook"
-                )
-            return capture.run(self._inlined, (module, *args), kwargs)
-        return capture.run(module._call_impl, args, kwargs)
+            return pytorch.plain_call(module, *args, **kwargs)
+        owner = self.owner
+        if not owner.methods.are_same():
+            owner.forget()
+        capture = owner.captures[any(self._hooks), bool(checkpoint) or self._is_recomputing]
+        if self._is_pytorchs:
+            if any(pytorch.hook_tables(module)):
+                owner.report.uncaptured[type(module).__name__] = "it is one of PyTorch's own modules, and has a hook"
+            return capture.run(pytorch.plain_call, (module, *args), kwargs)
+        return capture.run(pytorch.bound_plain_call(module), args, kwargs)
+
+    @contextlib.contextmanager
+    def _as_before(self, module: nn.Module, hooked: list[bool]) -> Iterator[None]:
+        """A checkpoint must recompute with the same chains, though hooks or the patch have come or gone since."""
+        with contextlib.ExitStack() as undo:
+            for table, was_hooked in zip(self._hooks, hooked):
+                if bool(table) != was_hooked:
+                    undo.callback(table.update, table.copy())
+                    undo.callback(table.clear)
+                    table.clear()
+                    table.update({-1: _idle_hook} if was_hooked else {})
+            undo.callback(pytorch.set_call_override, module, pytorch.call_override(module))
+            undo.callback(setattr, self, "_is_recomputing", self._is_recomputing)
+            pytorch.set_call_override(module, self)
+            self._is_recomputing = True
+            yield
 
     def _first_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         owner, was_waiting, self._has_run = self.owner, self in self.owner.waiting, True
@@ -152,12 +208,16 @@ class _Call:
         if self._part is Part.MINOR and not owner.has_run_block:
             reason = "it prepares the blocks' inputs, which would gain too little for the time to compile"
             self._part, owner.report.uncaptured[f"{type(module).__name__}.forward"] = Part.PLAIN, reason
-        result = self(*args, **kwargs)
+        result = self._run(module, args, kwargs)
         owner.waiting.discard(self)
         # A wrapper such as PEFT's may go round the model's own call.
         if (module is owner.root() or (was_waiting and not owner.waiting)) and not owner.report.fused:
             owner.report.warn()
         return result
+
+
+def _idle_hook(*unused: Any) -> None:
+    """It cuts a block's chains where a hook did."""
 
 
 def _parameters(module: nn.Module) -> int:
@@ -167,6 +227,10 @@ def _parameters(module: nn.Module) -> int:
 def _modules(root: weakref.ref[nn.Module]) -> list[nn.Module]:
     model = root()
     return [] if model is None else list(model.modules())
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return type(module).__module__ == "fusechain.nn"
 
 
 def _has_children(module: nn.Module) -> bool:

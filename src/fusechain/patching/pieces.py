@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -14,18 +14,18 @@ from torch import Tensor, fx
 from ..graph import expr
 from ..graph.chain import Node, UnsupportedError
 from ..graph.code import execute
+from ..graph.tree import leaves, tensors_in
+from ..internals.dynamo import value_of
 from ..kernel import driver, layout
 from ..kernel.target import Target
-from ..runtime.autograd import Differentiable
 from ..runtime.fuse import Fused, caller
 from ..runtime.plan import program_for
-from ..runtime.planning import Prepared
+from ..runtime.planning import Prepared, differentiable, launches_of
 from ..runtime.runner import Runner
-from ..runtime.tools import launches_of
 from ..tracing.arguments import example_value
-from ..tracing.trace import Trace, leaves, tensors_in, trace
+from ..tracing.trace import Trace, trace
 from .cutting import Group
-from .operations import Operation, example, name_of, symbol_of, value_of
+from .operations import Operation, example, name_of, storages_of, symbol_of
 from .report import Record
 
 PLANS = 8  # One serves all leading sizes. A piece that needs more has a width that keeps changing.
@@ -34,8 +34,13 @@ PLANS = 8  # One serves all leading sizes. A piece that needs more has a width t
 class Source:
     """The group as Python. Its arguments are the `tensors`, then a tuple of the `numbers` if there are any."""
 
-    def __init__(self, group: Group, operations: dict[fx.Node, Operation]) -> None:
+    def __init__(self, group: Group, operations: dict[fx.Node, Operation], visible: set[Any]) -> None:
         self.tensors = [node for node in group.inputs if tensors_in(value_of(node))]
+        # For each tensor that it takes or returns, whether only the graph can see it.
+        self.private = [
+            [visible.isdisjoint(storages_of(node)) for node in nodes for _ in tensors_in(value_of(node))]
+            for nodes in (self.tensors, group.outputs)
+        ]
         graph, values = fx.Graph(), dict[fx.Node, Any]()
         axes: dict[Any, tuple[fx.Node, int]] = {}
         for count, node in enumerate(self.tensors):
@@ -78,7 +83,13 @@ class Piece(Fused):
     def __init__(self, source: Source, record: Record) -> None:
         super().__init__(source.function())
         self.call, self.record, self.label = caller(self), record, source.words
-        self._plans_left = PLANS
+        self._plans_left, self._private = PLANS, source.private
+
+    def private_buffers(self, traced: Trace) -> Collection[Node]:
+        inputs, outputs = traced.chain.inputs, leaves(traced.result)
+        if len(inputs) != len(self._private[0]):  # Some aren't buffers, such as scalars on the host.
+            return ()
+        return [node for pair in zip((inputs, outputs), self._private) for node, is_private in zip(*pair) if is_private]
 
     def prepare(self, *call: Any, **options: Any) -> Prepared | None:
         reason = f"it has met {PLANS} kinds of operands, and each would compile anew"
@@ -100,6 +111,7 @@ class Piece(Fused):
             raise UnsupportedError("it works on masks or positions, or makes a constant")
         with torch.set_grad_enabled(any(result.requires_grad for result in results)):
             traced = trace(self.function, args, {}, device)
+            tracked = differentiable(traced, partial(Runner, names=traced.names), self.private_buffers(traced))
         fakes = tensors_in([value_of(node) for node in source.tensors])
         for operand, fake in zip(traced.operands, fakes):
             for size, found in zip(operand.node.shape, fake.shape):
@@ -107,13 +119,10 @@ class Piece(Fused):
                     raise UnsupportedError("its rows are as long as a sequence, so each length would need a kernel")
         if not all(_lies_alike(node, fake, traced) for node, fake in zip(leaves(traced.result), results)):
             raise UnsupportedError("its result would lie in memory otherwise than PyTorch's")
-        wanted = [place for place, operand in enumerate(traced.operands) if operand.tensor.requires_grad]
-        wanted = wanted if any(result.requires_grad for result in results) else []
-        differentiable = Differentiable(traced.chain, wanted, partial(Runner, names=traced.names))
-        if differentiable.refusals:
-            raise UnsupportedError(next(iter(differentiable.refusals.values())))
+        if tracked and tracked.gradients.refusals:
+            raise UnsupportedError(next(iter(tracked.gradients.refusals.values())))
         target = driver.target_of(device)
-        for runner, tensors, _ in launches_of(traced, differentiable):
+        for runner, tensors, _ in launches_of(traced, tracked):
             program = program_for(runner.chain, tensors, traced.values, target or Target.named("sm_90"), traced.names)
             if target:
                 for kernel in program.kernels:

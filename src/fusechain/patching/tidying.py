@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .operations import Operation, Role, name_of, storages_of, symbol_of, value_of
+from ..graph.tree import tensors_in
+from ..internals.dynamo import set_value, value_of
+from .operations import Operation, Role, is_product, name_of, storages_of, symbol_of
 
 
 def name_sizes(graph: fx.Graph) -> None:
@@ -45,24 +47,48 @@ def drop_unused(graph: fx.Graph, operations: dict[fx.Node, Operation]) -> None:
 
 
 def unite_storages(operations: dict[fx.Node, Operation]) -> None:
-    """Dynamo takes a dropout that is switched off for a copy, but it returns its argument."""
+    """An operation may return its argument where Dynamo takes it for a copy, as a dropout that is switched off does.
+
+    So any whose result could be its first argument is taken to share that memory, unless the tracer knows better.
+    """
     united: dict[Any, Any] = {}
     for node, operation in operations.items():
         node.meta["united"] = united
-        if operation.role is Role.FREE and len(node.all_input_nodes) == 1:
-            own, given = storages_of(node), storages_of(node.all_input_nodes[0])
-            united |= dict(zip(own - given, given))
+        is_unknown = operation.role in (Role.FIXED, Role.BARRIER) and (
+            name_of(node) == "einsum" or not is_product(node)
+        )
+        if node.op.startswith("call") and node.all_input_nodes and (operation.role is Role.FREE or is_unknown):
+            source = node.all_input_nodes[0]
+            kinds = [{(x.dtype, symbol_of(x.numel())) for x in tensors_in(value_of(n))} for n in (node, source)]
+            if kinds[0] & kinds[1]:
+                own, given = storages_of(node), storages_of(source)
+                united |= dict(zip(own - given, given))
+
+
+def visible_storages(operations: dict[fx.Node, Operation]) -> set[Any]:
+    """The memory that code outside the graph can reach, to change it or to observe its gradient."""
+    nodes = [node for node in operations if node.op in ("placeholder", "get_attr")]
+    nodes += [x for node, found in operations.items() if found.role is Role.BARRIER for x in node.all_input_nodes]
+    return {storage for node in nodes for storage in storages_of(node)}
 
 
 def pin_views(operations: dict[fx.Node, Operation]) -> None:
-    """A view is made when it is first needed. Beyond a barrier, the grad mode or its base's shape may be another."""
+    """A view is made when it is first needed. Beyond a barrier, the grad mode or its base's shape may be another.
+
+    A view whose gradient can be observed must exist before its users, or theirs would go round it.
+    """
     stretch, barriers = {}, 0
     for node, operation in operations.items():
         stretch[node] = barriers
         barriers += operation.role is Role.BARRIER
     for node, operation in operations.items():
-        if operation.role is Role.FREE and storages_of(node) and any(stretch[u] > stretch[node] for u in node.users):
-            operations[node] = Operation(Role.FIXED)
+        if operation.role is Role.FREE and storages_of(node):
+            is_tracked = any(x.requires_grad for x in tensors_in(value_of(node)))
+            is_observed = (
+                is_tracked and len(node.users) > 1 and any(operations[u].role is Role.BARRIER for u in node.users)
+            )
+            if is_observed or any(stretch[user] > stretch[node] for user in node.users):
+                operations[node] = Operation(Role.FIXED)
 
 
 def redirect_updates(operations: dict[fx.Node, Operation]) -> None:
@@ -72,9 +98,11 @@ def redirect_updates(operations: dict[fx.Node, Operation]) -> None:
     """
     order = {node: place for place, node in enumerate(operations)}
     holders: dict[Any, list[fx.Node]] = {}
-    switch = -1  # The last change of the grad mode. A new tensor would lack the history of one from before it.
+    switch = (
+        -1
+    )  # The last change of a mode, such as the grad mode. A new tensor would lack the history of one from before it.
     for node, operation in operations.items():
-        switch = order[node] if name_of(node) == "_set_grad_enabled" else switch
+        switch = order[node] if operation.role is Role.BARRIER and not node.all_input_nodes else switch
         if operation.updates:
             target: Any = node.args[0]
             aliases = [alias for storage in storages_of(target) for alias in holders.get(storage, ())]
@@ -83,6 +111,6 @@ def redirect_updates(operations: dict[fx.Node, Operation]) -> None:
                 operations[node] = Operation(Role.BARRIER, "it changes an argument or a view in place", 1)
             else:
                 _replace(target, node, keep=lambda user: order[user] <= order[node])  # noqa: B023
-                node.meta["example_value"] = value_of(target)
+                set_value(node, value_of(target))
         for storage in storages_of(node):
             holders.setdefault(storage, []).append(node)

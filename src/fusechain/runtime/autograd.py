@@ -1,122 +1,219 @@
-"""The bridge to autograd: one node for the whole chain, whose backward is another chain."""
+"""The bridge to autograd: one node for the whole chain, whose backward is another chain.
+
+Where one result fed another, as `h` feeds `y` in ``y, h = add_rms_norm(...)``, the gradient at `h` includes the path
+through `y`. So `y` passes through a second node, a *tap*, with an edge to `h`. If a hook, `retain_grad` or
+`autograd.grad` may observe `h`, the tap computes that path. Otherwise it hands its gradient to the first node, whose
+one kernel does it all.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..graph.chain import Chain, UnsupportedError
+from ..graph import strides
+from ..graph.chain import Chain, Node, UnsupportedError
+from ..graph.strides import Order
+from ..internals import pytorch
 from ..steps.quantization import zero_or_refuse
 from ..tracing import gradient
 from ..tracing.arguments import PLAIN
-from . import torch_internals
+from ..tracing.gradient import Saving
+from . import modes
 
 Run = Callable[[Sequence[Tensor], Sequence[Any]], Sequence[Tensor]]
+Given = tuple[tuple[int, Order | None], ...]  # Which results have a gradient, each with its layout unless contiguous.
 
 
 class Backward(NamedTuple):
     chain: Chain
     run: Run
-    reads: list[int]  # Places among the saved tensors.
-    reaches: dict[int, int]  # From a place among the inputs to that of its gradient.
+    reads: list[int]  # Positions among the saved tensors.
+    reaches: dict[int, int]  # From a position among the sources to that of its gradient.
+
+
+class Gradients:
+    """What one autograd node computes: the gradients of its `sources` from those of its `results`."""
+
+    def __init__(self, whole: Differentiable, results: Sequence[Node], sources: Sequence[Node]) -> None:
+        self.chain, self.results, self.sources, self._whole = whole.chain, results, sources, whole
+        self.tracked = [position for position, result in enumerate(results) if result in whole.active]
+        self.read, self.refusals = set[Node](), dict[int, str]()
+        for position in self.tracked:
+            try:
+                self.read.update(self._derive([(position, None)])[1])
+            except UnsupportedError as error:  # Raised again if that gradient ever arrives.
+                self.refusals[position] = str(error)
+        self.saved = [position for position, node in enumerate(whole.buffers) if node in self.read]
+        self._backwards: dict[Given, Backward] = {}
+
+    def _derive(self, given: Collection[tuple[int, Order | None]]) -> tuple[Chain, list[Node], dict[Node, int]]:
+        wanted = [source for source in self.sources if source in self._whole.active]
+        orders = {self.results[position]: order for position, order in given}
+        return gradient.backward(self.chain, wanted, orders, self._whole.saving.reused)
+
+    def backward(self, given: Given) -> Backward:
+        if given not in self._backwards:
+            chain, read, reached = self._derive(given)
+            reads = [self.saved.index(self._whole.buffers.index(node)) for node in read]
+            reaches = {self.sources.index(node): position for node, position in reached.items()}
+            self._backwards[given] = Backward(chain, self._whole.runner(chain), reads, reaches)
+        return self._backwards[given]
+
+    def usual_layouts(self) -> Given:
+        """Each result's gradient, laid out as that result is."""
+        orders = ((position, self.results[position].attrs[1]) for position in self.tracked)
+        return tuple((position, None if order == tuple(sorted(order)) else order) for position, order in orders)
+
+    def __call__(self, ctx: Any, gradients: Sequence[Any]) -> list[Tensor | None]:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(f"{self.chain.name} is fused, and has no second derivative: drop create_graph=True")
+        found: list[Any] = [None] * len(self.sources)
+        arrived = [position for position in self.tracked if gradients[position] is not None]
+        is_plain = all(type(gradients[position]) in PLAIN for position in arrived)
+        # A compiler gives every result a gradient, so only the running graph can tell which of them are real.
+        doubtful = [] if is_plain else [position for position in arrived if position in self.refusals]
+        if arrived := [position for position in arrived if position not in doubtful]:
+            tensors = [_in_memory(gradients[position]) for position in arrived]
+            usual = {} if is_plain else dict(self.usual_layouts())
+            backward = self.backward(tuple(zip(arrived, map(_order, tensors) if is_plain else map(usual.get, arrived))))
+            saved = ctx.saved_tensors
+            if backward.chain.outputs:
+                run = backward.run if is_plain else self._whole.dispatched(backward.chain)
+                tensors += run([*tensors, *(saved[position] for position in backward.reads)], ctx.values)
+            for position, own in backward.reaches.items():
+                found[position] = tensors[own]
+        for position in doubtful:
+            zero = zero_or_refuse(gradients[position], self.refusals[position])
+            for own, (shape, dtype) in enumerate(ctx.kinds):
+                if self.sources[own] in self._whole.active:
+                    found[own] = zero.to(dtype).expand(shape) if found[own] is None else found[own] + zero
+        return found
 
 
 class Differentiable:
-    """A chain, with the gradients of the inputs at the places `wanted`. `runner` makes a chain callable."""
+    """A chain, with the gradients of the inputs `wanted`.
 
-    def __init__(self, chain: Chain, wanted: Sequence[int], runner: Callable[[Chain], Run]) -> None:
-        self.chain, self.forward, self._runner = chain, runner(chain), runner
-        self._wanted = [chain.inputs[place] for place in wanted]
-        active = gradient.dependents(chain, self._wanted)
-        self.tracked = tuple(place for place, output in enumerate(chain.outputs) if output in active)
-        self.untracked = [place for place in range(len(chain.outputs)) if place not in self.tracked]
-        # A result that only its own gradient needs isn't saved: callers change such results in place.
-        self._reused = gradient.worth_saving(chain)
-        read, self.refusals = set(), dict[int, str]()
-        for place in self.tracked:
-            try:
-                read.update(gradient.backward(chain, self._wanted, [chain.outputs[place]], self._reused)[1])
-            except UnsupportedError as error:  # Raised again if that gradient ever arrives.
-                self.refusals[place] = str(error)
-        if not read.isdisjoint(chain.written):
+    `runner` makes a chain callable, and so does `operator`, for tensor subclasses, which must see each call.
+    """
+
+    def __init__(
+        self,
+        chain: Chain,
+        wanted: Collection[Node],
+        saving: Saving,
+        runner: Callable[[Chain], Run],
+        operator: Callable[[Chain], Run],
+    ) -> None:
+        self.chain, self.saving, self.runner, self.dispatched = chain, saving, runner, functools.cache(operator)
+        self.forward, self.buffers = runner(chain), (*chain.inputs, *chain.outputs)
+        self.active = gradient.dependents(chain, wanted)
+        self.gradients = Gradients(self, chain.outputs, chain.inputs)
+        if not self.gradients.read.isdisjoint(chain.written):
             raise UnsupportedError(f"{chain.name} changes an argument in place, but its gradient needs the old values")
-        self._saved = [node for node in (*chain.inputs, *chain.outputs) if node in read]
-        self.saved = [(*chain.inputs, *chain.outputs).index(node) for node in self._saved]
-        self._backwards: dict[tuple[int, ...], Backward] = {}
+        self.untracked = [position for position, node in enumerate(chain.outputs) if node not in self.active]
+        self._copied = [n for n, node in enumerate(chain.inputs) if node in saving.copied & self.gradients.read]
+        self._taps: list[Any] = [
+            (Gradients(self, results, sources), *([self.buffers.index(x) for x in xs] for xs in (results, sources)))
+            for results, sources in gradient.fed_results(chain, self.active, saving.observable)
+        ]
 
-    def __call__(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> tuple[Tensor, ...]:
-        return FusedChain.apply(self, values, *tensors)
-
-    def backward(self, given: tuple[int, ...]) -> Backward:
-        """The backward for gradients of the outputs at the places `given`."""
-        if given not in self._backwards:
-            outputs = [self.chain.outputs[place] for place in given]
-            chain, read, reached = gradient.backward(self.chain, self._wanted, outputs, self._reused)
-            reads = [self._saved.index(node) for node in read]
-            reaches = {self.chain.inputs.index(node): place for node, place in reached.items()}
-            self._backwards[given] = Backward(chain, self._runner(chain), reads, reaches)
-        return self._backwards[given]
+    def __call__(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> Sequence[Tensor]:
+        modes.keep_for_recomputation()
+        kept = list(tensors)
+        for position in self._copied:
+            kept[position] = kept[position].detach().clone()
+        outputs = FusedChain.apply(self, values, kept, *tensors)
+        # A compiler makes one node of its whole graph, so nothing inside can be observed.
+        if not self._taps or type(outputs[0]) not in PLAIN:
+            return outputs
+        buffers, kept = [*tensors, *outputs], [*kept, *outputs]
+        for gradients, results, sources in self._taps:
+            watched = [_Watch.of(buffers[position]) for position in sources if position >= len(tensors)]
+            tapped = Tap.apply(gradients, values, kept, watched, *(buffers[n] for n in (*results, *sources)))
+            for position, tensor in zip(results, tapped):
+                buffers[position] = tensor
+        return buffers[len(tensors) :]
 
 
 class FusedChain(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, chain: Differentiable, values: Sequence[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, chain: Differentiable, values: Any, kept: list[Tensor], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         outputs = tuple(chain.forward(tensors, values))
-        everything = tensors + outputs
-        ctx.save_for_backward(*[everything[place] for place in chain.saved])
-        ctx.mark_non_differentiable(*[outputs[place] for place in chain.untracked])
-        ctx.set_materialize_grads(False)
-        ctx.chain, ctx.values = chain, values
-        if chain.refusals:
-            ctx.kinds = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        _set_up(ctx, chain.gradients, values, [*kept, *outputs], tensors)
+        ctx.mark_non_differentiable(*[outputs[position] for position in chain.untracked])
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.compiler.is_dynamo_compiling():  # Compiled autograd.
-            return torch.compiler.disable(_backward)(ctx, gradients)
-        return _backward(ctx, gradients)
+        return (None, None, None, *_uncompiled(ctx.gradients)(ctx, gradients))
 
 
-def _backward(ctx: Any, gradients: Sequence[Any]) -> tuple[Tensor | None, ...]:
-    chain: Differentiable = ctx.chain
-    if torch.is_grad_enabled():
-        raise UnsupportedError(f"{chain.chain.name} is fused, and has no second derivative: drop create_graph=True")
-    results: list[Any] = [None] * len(chain.chain.inputs)
-    given = [place for place in chain.tracked if gradients[place] is not None]
-    is_plain = all(type(gradients[place]) in PLAIN for place in given)
-    # A compiler gives every result a gradient, so only the running graph can tell which of them are real.
-    doubtful = [] if is_plain else [place for place in given if place in chain.refusals]
-    if given := [place for place in given if place not in doubtful]:
-        backward, saved = chain.backward(tuple(given)), ctx.saved_tensors
-        tensors = [*(_in_memory(gradients[place]) for place in given), *(saved[place] for place in backward.reads)]
-        found = tensors[: len(given)]
-        if backward.chain.outputs:
-            found += (backward.run if is_plain else _dispatched(backward.chain))(tensors, ctx.values)
-        for place, own in backward.reaches.items():
-            results[place] = found[own]
-    for place in doubtful:
-        zero = zero_or_refuse(gradients[place], chain.refusals[place])
-        for own, (shape, dtype) in enumerate(ctx.kinds):
-            if ctx.needs_input_grad[own + 2]:
-                results[own] = zero.to(dtype).expand(shape) if results[own] is None else results[own] + zero
-    return (None, None, *results)
+class Tap(torch.autograd.Function):
+    """It takes some results of a `FusedChain`, then what they were computed from, and returns those results."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: Gradients, values: Any, kept: Any, watched: Any, *tensors: Tensor) -> Any:
+        count, ctx.watched = len(gradients.results), watched
+        _set_up(ctx, gradients, values, kept, tensors[count:])
+        return tuple(tensor.detach() for tensor in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (None, None, None, None, *_uncompiled(_tap_backward)(ctx, gradients))
+
+
+def _tap_backward(ctx: Any, gradients: Sequence[Any]) -> list[Tensor | None]:
+    if pytorch.is_plain_backward() and not any(ctx.watched):
+        return [*gradients, *[None] * len(ctx.gradients.sources)]
+    return [*[None] * len(gradients), *ctx.gradients(ctx, gradients)]
+
+
+class _Watch(NamedTuple):
+    """True if something observes a tensor's gradient. Its hooks outlive the tensor."""
+
+    tensor: weakref.ref[Tensor]
+    hooks: dict[int, Any]
+
+    @staticmethod
+    def of(tensor: Tensor) -> _Watch:
+        handle = tensor.register_hook(bool)
+        handle.remove()
+        return _Watch(weakref.ref(tensor), handle.hooks_dict_ref())
+
+    def __bool__(self) -> bool:
+        return bool(self.hooks) or getattr(self.tensor(), "retains_grad", False)
+
+
+def _set_up(ctx: Any, gradients: Gradients, values: Any, buffers: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*[buffers[position] for position in gradients.saved])
+    ctx.set_materialize_grads(False)
+    ctx.gradients, ctx.values = gradients, values
+    if gradients.refusals:
+        ctx.kinds = [(tensor.shape, tensor.dtype) for tensor in sources]
+
+
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled autograd would trace into it."""
+    return torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
+
+
+def _order(tensor: Tensor) -> Order | None:
+    if tensor.is_contiguous():
+        return None
+    order = strides.memory_order(tensor.shape, tensor.stride())
+    return None if order == tuple(sorted(order)) else order
 
 
 def _in_memory(tensor: Tensor) -> Tensor:
     """Autograd may hand over zeros that have no memory, or values whose negation is still owed."""
-    if torch_internals.is_zero_tensor(tensor):
+    if type(tensor) in PLAIN and not tensor.data_ptr():
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_neg() if tensor.is_neg() else tensor
-
-
-@functools.lru_cache
-def _dispatched(chain: Chain) -> Run:
-    """A tensor subclass decides for itself what an operator does with it."""
-    from .operators import Operator  # It imports this module.
-
-    return Operator(chain)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..graph import sizes
+from ..graph.tree import leaves
 from ..steps.indexing import writable
 from ..tracing.arguments import PLAIN, same_view
-from ..tracing.trace import leaves
 from . import overlap
 
 

@@ -16,12 +16,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo import graph_break
-from torch._dynamo.eval_frame import skip_code
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from ..internals import dynamo
+from ..internals.dynamo import graph_break, guard_scalar
 from ..tracing import captured
-from .fuse import UNFUSED
+from .modes import UNFUSED
 
 _VALUES = (torch.Tensor, int, float, str, torch.dtype, torch.device, torch.SymInt, torch.SymFloat)
 _ARRAYS = getattr(sys.modules.get("numpy"), "ndarray", ())  # PyTorch has imported NumPy, if it is installed.
@@ -43,6 +42,8 @@ _mode = _Mode("mode")
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         return _outside_graph(function, args, kwargs)
+    if not dynamo.CAN_COMPILE:
+        return function.fused.function(*args, **kwargs)  # type: ignore[attr-defined]
     _depend_on(_mode, "is_unfused")
     arguments = _encode((args, kwargs))
     tensors = _opaque(_token(function), arguments)
@@ -53,7 +54,8 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
 
 
 # `call` is right only when traced whole. After a graph break in it, Dynamo must run it, not compile it in pieces.
-skip_code(call.__code__)
+if dynamo.CAN_COMPILE:
+    dynamo.skip_code(call.__code__)
 
 
 @torch.compiler.disable
@@ -88,10 +90,20 @@ def _opaque(token: str, arguments: Any) -> tuple[Any, ...]:
     function, (args, kwargs) = _OBJECTS[token], _decode(arguments, iter(()))
     tensors: list[Any] = []
     result = _encode(function(*args, **kwargs), tensors)
-    if torch._guards.TracingContext.try_get():  # A backend that keeps Dynamo's graph calls this on every run.
+    if dynamo.tracing_context():  # A backend that keeps Dynamo's graph calls this on every run.
         found = captured.references([function, *args, *kwargs.values()])
         _last.outcome = result, tuple((_token(holder), name) for holder, name, _ in found)
     return tuple(tensors)
+
+
+def fused_function_of(node: torch.fx.Node) -> Any:
+    """The fused function that a node of a captured graph calls, or None."""
+    return _OBJECTS[str(node.args[0])] if node.target is _opaque else None
+
+
+def arguments_of(node_args: Any) -> Any:
+    """That function's `args` and `kwargs`, from the node's."""
+    return _decode(node_args[1], iter(()))
 
 
 def _depend_on(holder: Any, name: str) -> None:
@@ -117,7 +129,7 @@ def _fixed(value: Any) -> Any:
     if isinstance(value, types.FunctionType) and torch.compiler.is_dynamo_compiling():
         # Dynamo guards only a function's code, which all closures from one factory share.
         _mark(value)
-        _fixed(getattr(value, "_fusechain_id", None))
+        _fixed(getattr(value, "fusechain_id", None))
     return value
 
 
@@ -128,7 +140,7 @@ def _field_names(kind: type) -> tuple[str, ...]:
 
 @torch.compiler.assume_constant_result
 def _mark(function: Any) -> None:
-    function._fusechain_id = id(function)
+    function.fusechain_id = id(function)
 
 
 def _encode(tree: Any, taken: list[Any] | None = None) -> Any:

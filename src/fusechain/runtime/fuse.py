@@ -5,26 +5,27 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from ..graph import sizes
-from ..graph.chain import UnsupportedError
+from ..graph.chain import Node, UnsupportedError
+from ..graph.tree import tensors_in
+from ..internals import pytorch
 from ..kernel import driver
 from ..tracing.arguments import PLAIN
-from ..tracing.captured import plain_function
-from ..tracing.trace import tensors_in, trace
-from . import planning, torch_internals
+from ..tracing.survey import plain_function
+from ..tracing.trace import Trace, trace
+from . import modes, planning
 from .destinations import with_out
 from .plan import MISS, Plans
 from .planning import Prepared
 
 R = TypeVar("R")
 
-UNFUSED = ContextVar("unfused", default=False)
+_INDICES = (torch.int32, torch.int64)
 
 
 def fuse(function: Callable[..., R]) -> Callable[..., R]:
@@ -37,7 +38,7 @@ def fuse(function: Callable[..., R]) -> Callable[..., R]:
 
 def caller(fused: Fused) -> Callable[..., Any]:
     """The function that users call. It tries each plan, and makes a new one if none takes the call."""
-    plans, is_unfused = fused.plans, UNFUSED.get
+    plans, is_unfused = fused.plans, modes.UNFUSED.get
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -45,6 +46,7 @@ def caller(fused: Fused) -> Callable[..., Any]:
 
             return dynamo.call(call, args, kwargs)
         if is_unfused():
+            modes.keep_for_recomputation()
             return fused.function(*args, **kwargs)
         misses = 0
         for plan in plans.recent:
@@ -62,14 +64,8 @@ def caller(fused: Fused) -> Callable[..., Any]:
     return functools.wraps(fused.function, updated=())(call)
 
 
-@contextlib.contextmanager
-def unfused() -> Iterator[None]:
-    """Within this block, fused functions run as the plain PyTorch that they are."""
-    token = UNFUSED.set(True)
-    try:
-        yield
-    finally:
-        UNFUSED.reset(token)
+def fused_of(function: Callable[..., Any]) -> Fused:
+    return getattr(function, "fused", None) or Fused(function)
 
 
 class Fused:
@@ -78,10 +74,17 @@ class Fused:
         self.name = getattr(self.function, "__name__", "the function")
 
     def device(self, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device | None:
-        devices = {tensor.device: None for tensor in tensors_in([args, kwargs])}
+        """As in PyTorch, scalars and indices may lie on the host, beside tensors on a GPU."""
+        tensors = tensors_in([args, kwargs])
+        devices = {x.device: None for x in tensors if not (x.is_cpu and (x.dtype in _INDICES or not x.ndim))}
+        devices = devices or {x.device: None for x in tensors}
         if len(devices) > 1:
             raise ValueError(f"{self.name} got tensors on {' and '.join(map(str, devices))}; move them to one device")
         return next(iter(devices), None)
+
+    def private_buffers(self, traced: Trace) -> Collection[Node] | None:
+        """For a chain in a captured graph, the inputs and outputs that nobody outside the graph can see."""
+        return None
 
     def first_call(self, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         prepared = None if sizes.ACTIVE.get() else self.prepare(call, args, kwargs)
@@ -95,26 +98,30 @@ class Fused:
         self, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], unbatched: Collection[int] = ()
     ) -> Prepared | None:
         """Make the plan for a call. There is none where PyTorch runs the function."""
-        device, kinds = self.device(args, kwargs), set(map(type, tensors_in([args, kwargs]))) - PLAIN
+        tensors = tensors_in([args, kwargs])
+        device, kinds = self.device(args, kwargs), set(map(type, tensors)) - PLAIN
         # Nobody has a DTensor without having imported this, which is slow.
         is_sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None) in kinds
         target = device and driver.target_of(device)
-        if not device or not (is_sharded or (target and kinds <= torch_internals.tracer_tensors())):
+        if not (device and pytorch.CAN_FUSE and (is_sharded or (target and kinds <= pytorch.TRACER_TENSORS))):
             return None
-        if torch_internals.is_jit_tracing():
+        # A kernel takes a scalar on the host as a number, which has no gradient, and which a compiler can't read.
+        is_tracked = torch.is_grad_enabled()
+        if any(x.device != device and (kinds or (is_tracked and x.requires_grad)) for x in tensors):
             return None
-        if torch_internals.is_transformed():
+        if torch.jit.is_tracing():
+            return None
+        if pytorch.is_transformed():
             raise UnsupportedError(f"{self.name} is fused, and can't run under torch.func or forward-mode AD")
-        is_watched = bool(torch_internals.dispatch_modes())
-        with torch_internals.without_dispatch_modes() if is_watched else contextlib.nullcontext():
+        is_watched = bool(pytorch.dispatch_modes())
+        with pytorch.without_dispatch_modes() if is_watched else contextlib.nullcontext():
             traced = trace(self.function, args, kwargs, device, unbatched)
         if is_sharded:
             prepared = planning.sharded(traced, call)
         elif kinds or is_watched:
-            prepared = planning.through_operator(traced)
+            prepared = planning.through_operator(traced, is_compiled=bool(kinds))
         else:
-            assert target
-            prepared = planning.direct(traced, target, device)
+            prepared = planning.direct(traced, device, self.private_buffers(traced))
         if not torch.compiler.is_compiling() and (is_sharded or not kinds):
             self.plans.promote(prepared.plan)
         return prepared

@@ -15,7 +15,7 @@ from ..graph.chain import Chain, Node
 from ..kernel import layout
 from ..steps import STEPS
 from ..tracing.arguments import same_view
-from . import torch_internals
+from ..tracing.gradient import Saving
 from .autograd import Differentiable
 from .runner import Runner
 
@@ -62,7 +62,8 @@ def _runner(chain: str) -> Runner:
 
 @functools.cache
 def _differentiable(chain: str, wanted: tuple[int, ...]) -> Differentiable:
-    return Differentiable(_runner(chain).chain, wanted, Operator)
+    parsed = _runner(chain).chain
+    return Differentiable(parsed, [parsed.inputs[n] for n in wanted], Saving.of_chain(parsed), Operator, Operator)
 
 
 def _values(chain: Chain, sizes: Sequence[int], floats: Sequence[float]) -> list[Any]:
@@ -88,21 +89,25 @@ def _run_in_place(
     runner(tensors, _values(runner.chain, sizes, floats))
 
 
-@torch.library.impl(_library, "run", "Autograd")
-def _run_tracked(chain: str, inputs: list[Tensor], sizes: list[int], floats: list[float]) -> list[Tensor]:
+def _run_tracked(keys: Any, chain: str, inputs: list[Tensor], sizes: list[int], floats: list[float]) -> list[Tensor]:
     wanted = tuple(place for place, tensor in enumerate(inputs) if tensor.requires_grad)
     if wanted and torch.is_grad_enabled():
         return list(_differentiable(chain, wanted)(inputs, _values(_runner(chain).chain, sizes, floats)))
-    with torch_internals.below_autograd():
-        return torch.ops.fusechain.run(chain, inputs, sizes, floats)
+    return torch.ops.fusechain.run.default.redispatch(_below_autograd(keys), chain, inputs, sizes, floats)
 
 
-@torch.library.impl(_library, "run_", "Autograd")
-def _run_in_place_tracked(chain: str, written: list[Tensor], inputs: list[Tensor], *numbers: Any) -> None:
+def _run_in_place_tracked(keys: Any, chain: str, written: list[Tensor], inputs: list[Tensor], *numbers: Any) -> None:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*written, *inputs)):
         raise RuntimeError("a chain can't write in place while a gradient is required; use torch.no_grad()")
-    with torch_internals.below_autograd():
-        torch.ops.fusechain.run_(chain, written, inputs, *numbers)
+    torch.ops.fusechain.run_.default.redispatch(_below_autograd(keys), chain, written, inputs, *numbers)
+
+
+def _below_autograd(keys: Any) -> Any:
+    return keys.remove(keys.highestPriorityTypeId())
+
+
+_library.impl("run", _run_tracked, "Autograd", with_keyset=True)
+_library.impl("run_", _run_in_place_tracked, "Autograd", with_keyset=True)
 
 
 @torch.library.impl(_library, "run", "Meta")

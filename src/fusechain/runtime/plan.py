@@ -17,12 +17,13 @@ from ..graph import expr
 from ..graph.chain import Chain, Node, buffer
 from ..graph.code import Code, execute
 from ..graph.expr import Expr, Size, source
+from ..internals import pytorch
 from ..kernel import driver, layout
 from ..kernel.layout import WIDEST_ACCESS, Layout
-from ..kernel.program import NARROW_COUNT, RESIDENT_PROGRAMS, Program
+from ..kernel.program import NARROW_COUNT, RESIDENT_PROGRAMS, Kernel, Program
 from ..kernel.target import Target
 from ..tracing.arguments import Operand
-from . import overlap, torch_internals
+from . import overlap
 
 MISS: Any = object()
 
@@ -49,6 +50,20 @@ def program_for(
     from ..kernel.build import build  # A third of the package's import time, which the PyTorch path never needs.
 
     return build(chain, tensors, values, target, names)
+
+
+def _loaded(
+    chain: Chain, tensors: Sequence[torch.Tensor], values: Mapping[Expr, Any], names: dict[Expr, str], device: Any
+) -> tuple[Program, list[tuple[Kernel, driver.Loaded]]]:
+    target = driver.target_of(device)
+    assert target
+    program = program_for(chain, tensors, values, target, names)
+    for kernel in program.kernels[1:]:
+        driver.start(kernel, target, device)
+    try:
+        return program, [(kernel, driver.load(kernel, target, device)) for kernel in program.kernels]
+    except driver.NoClustersError:
+        return _loaded(chain, tensors, values, names, device)
 
 
 class PlanWriter:
@@ -120,11 +135,11 @@ class PlanWriter:
                 if found.strides[axis] not in free
             )
             # Results are laid out in the operands' order, so that is part of the plan too.
-            rows = [axis for axis in found.order[:-1] if found.strides[axis] != 0 and node.shape[axis] != 1]
+            rows = [axis for axis in found.order if found.strides[axis] != 0 and node.shape[axis] != 1]
             self.require(
                 f"({names[a]} >= {names[b]} or {source(node.shape[a])} <= 1 or {source(node.shape[b])} <= 1)"
                 for a, b in itertools.pairwise(rows)
-                if found.strides[a] in free and 0 not in found.strides
+                if found.strides[a] in free and (b != found.order[-1] or found.strides[b] in free)
             )
             self.require([f"not {variable}.is_neg()"] if found.strides[-1] != 1 else [])
         if found.best_alignment > itemsize:
@@ -153,9 +168,10 @@ class PlanWriter:
                 if b not in chain.written[: place + 1]
             )
 
-    def launch(self, chain: Chain, program: Program, target: Target, device: torch.device) -> None:
+    def launch(self, chain: Chain, values: Mapping[Expr, Any], names: dict[Expr, str], device: torch.device) -> None:
         """Check the operands' layouts, allocate the outputs into `variables`, and run the kernels."""
-        code, functions = self.code, torch_internals.device_functions(device)
+        code, functions = self.code, pytorch.device_functions(device)
+        program, kernels = _loaded(chain, [operand.tensor for operand in self.operands], values, names, device)
         for node in chain.inputs:
             self.check_layout(node, program.layouts[node])
         self.check_overlap(chain, program.layouts)
@@ -163,17 +179,14 @@ class PlanWriter:
         if functions.current:
             with code.block(f"if {code.constant(functions.current)}() != {device.index}"):
                 code.add(f"with {code.constant(torch.cuda.device)}({device.index}): return plan(args, kwargs)")
-        for kernel in program.kernels[1:]:
-            driver.start(kernel, target, device)
-        kernels = [(kernel, driver.load(kernel, target, device)) for kernel in program.kernels]
+        resident = kernels[0][1].resident if kernels else 1
         for symbol, size in program.chunks.items():
-            code.add(f"{symbol} = {source(expr.substitute(size, {RESIDENT_PROGRAMS: kernels[0][1].resident}))}")
+            code.add(f"{symbol} = {source(expr.substitute(size, {RESIDENT_PROGRAMS: resident}))}")
         for node in (*chain.outputs, *program.scratch):
             arguments = [_tuple(node.shape), _tuple(program.layouts[node].strides), code.constant(node.dtype)]
             self.variables[node] = code.assign("out", f"{code.constant(functions.allocate)}({', '.join(arguments)})")
         stream = code.assign("stream", f"{code.constant(functions.stream)}({device.index})")
         for kernel, loaded in kernels:
-            code.constant(loaded)
             given = [parameter.argument for parameter in kernel.parameters]
             texts = [self.pointer(item) if isinstance(item, Node) else source(item) for item in given]
             leading = ", ".join(map(code.constant, loaded.leading))
@@ -181,7 +194,7 @@ class PlanWriter:
             code.add(f"{code.constant(loaded.run)}({grid}, 1, 1, {stream}, {leading}, {', '.join(texts)})")
         if chain.written:  # Autograd must learn that tensors which it may have saved have changed.
             written = "".join(f"{self.variables[node]}, " for node in chain.written)
-            code.add(f"{code.constant(torch_internals.bump_versions)}(({written}))")
+            code.add(f"{code.constant(torch.autograd.graph.increment_version)}(({written}))")
 
     def finish(self, result: str) -> Plan:
         text = "\n".join(["def plan(args, kwargs):", *self.code.lines, f"    return {result}", ""])

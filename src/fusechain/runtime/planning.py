@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from ..graph.chain import Node
+from ..graph.chain import Node, UnsupportedError
 from ..graph.expr import source
+from ..graph.tree import leaves
+from ..internals import pytorch
 from ..kernel import layout
-from ..kernel.target import Target
-from ..tracing.trace import Trace, leaves
-from . import results, torch_internals
+from ..tracing.gradient import Saving
+from ..tracing.trace import Trace
+from . import results
 from .autograd import Differentiable
-from .operators import Operator
-from .plan import Plan, PlanWriter, check_operands, program_for
+from .operators import Operator, empty
+from .plan import Plan, PlanWriter, check_operands
 from .runner import Runner
 
 
@@ -26,31 +30,36 @@ class Prepared(NamedTuple):
     differentiable: Differentiable | None = None
 
 
-def direct(traced: Trace, target: Target, device: torch.device) -> Prepared:
+def direct(traced: Trace, device: torch.device, private: Collection[Node] | None) -> Prepared:
     """Launch the kernel, or where a gradient is required, have autograd's node launch it."""
     chain, code, operands = traced.chain, traced.code, traced.operands
     check_operands(chain, operands)
-    writer, differentiable = _checked(traced), None
-    writer.require([f"not {code.constant(torch_internals.dispatch_modes)}()"])
-    wanted = [place for place, operand in enumerate(operands) if operand.tensor.requires_grad]
-    if wanted and torch.is_grad_enabled():
-        differentiable = Differentiable(chain, wanted, partial(Runner, names=traced.names))
+    writer = _checked(traced)
+    writer.require([f"not {code.constant(pytorch.dispatch_modes)}()"])
+    if tracked := differentiable(traced, partial(Runner, names=traced.names), private):
         for slot, operand in enumerate(operands):
             writer.check_layout(operand.node, layout.of_tensor(operand.node, operand.tensor, slot))
-        _hand_over(writer, traced, differentiable)
+        _hand_over(writer, traced, tracked)
     else:
-        tensors = [operand.tensor for operand in operands]
-        writer.launch(chain, program_for(chain, tensors, traced.values, target, traced.names), target, device)
-    return Prepared(writer.finish(results.render(traced.result, writer.variables, code)), traced, differentiable)
+        writer.launch(chain, traced.values, traced.names, device)
+    return Prepared(writer.finish(results.render(traced.result, writer.variables, code)), traced, tracked)
 
 
-def through_operator(traced: Trace) -> Prepared:
+def through_operator(traced: Trace, *, is_compiled: bool) -> Prepared:
     """For tracers and dispatch modes, which must see the call. On fake tensors, the checks become PyTorch's guards."""
     writer = _checked(traced)
-    if torch_internals.dispatch_modes():
-        writer.require([f"{traced.code.constant(torch_internals.dispatch_modes)}()"])
-    _hand_over(writer, traced, Operator(traced.chain))
+    if pytorch.dispatch_modes():
+        writer.require([f"{traced.code.constant(pytorch.dispatch_modes)}()"])
+    _hand_over(writer, traced, (not is_compiled and differentiable(traced, Operator)) or Operator(traced.chain))
     return Prepared(writer.finish(results.render(traced.result, writer.variables, traced.code)), traced)
+
+
+def differentiable(traced: Trace, runner: Any, private: Collection[Node] | None = None) -> Differentiable | None:
+    """None unless the call requires a gradient."""
+    wanted = [operand.node for operand in traced.operands if operand.tensor.requires_grad]
+    if not (wanted and torch.is_grad_enabled()):
+        return None
+    return Differentiable(traced.chain, wanted, Saving.of_trace(traced, private), runner, Operator)
 
 
 def sharded(traced: Trace, call: Callable[..., Any]) -> Prepared:
@@ -67,10 +76,7 @@ def _checked(traced: Trace) -> PlanWriter:
     code, writer = traced.code, PlanWriter(traced.code, traced.operands)
     writer.bind_sizes(traced.numbers)
     writer.require(map(source, traced.guards))
-    transforms, tracing = map(code.constant, (torch_internals.transforms_active, torch_internals.is_jit_tracing))
-    writer.require(
-        [f"not {transforms}()", f"not {tracing}()", f"{code.constant(torch_internals.forward_ad)}._current_level < 0"]
-    )
+    writer.require(f"not {code.constant(is_on)}()" for is_on in (pytorch.is_transformed, torch.jit.is_tracing))
     floats = [operand for operand in traced.operands if operand.node.dtype.is_floating_point]
     grad_mode = f"{code.constant(torch.is_grad_enabled)}()"
     if torch.is_grad_enabled() and any(operand.tensor.requires_grad for operand in floats):
@@ -90,3 +96,23 @@ def _hand_over(writer: PlanWriter, traced: Trace, run: Callable[[Any, Any], Sequ
     if chain.stores or outputs:
         code.add(f"[{', '.join(outputs)}] = {code.constant(run)}({_inputs(traced)}, {list(chain.symbols)})")
     writer.variables |= dict(zip(chain.outputs, outputs))
+
+
+def launches_of(
+    traced: Trace, differentiable: Differentiable | None
+) -> Iterator[tuple[Runner, list[Tensor], list[Any]]]:
+    """The forward and the backward of a traced call, with operands like those that they will get."""
+    values = [traced.values[symbol] for symbol in traced.chain.symbols]
+    operands = {operand.node: operand.tensor for operand in traced.operands}
+    runners = [differentiable.forward if differentiable else Runner(traced.chain, traced.names)]
+    if differentiable and (given := differentiable.gradients.usual_layouts()):
+        with contextlib.suppress(UnsupportedError):  # A quantised result, say.
+            runners.append(differentiable.gradients.backward(given).run)
+    for runner in runners:
+        assert isinstance(runner, Runner)
+        blanks = {
+            node: empty(node, traced.chain, values, traced.operands[0].tensor)
+            for node in runner.chain.inputs
+            if node not in operands
+        }
+        yield runner, [(operands | blanks)[node] for node in runner.chain.inputs], values

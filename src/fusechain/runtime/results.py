@@ -2,46 +2,40 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from ..graph import expr
+from ..graph import expr, tree
 from ..graph.chain import Node, UnsupportedError
 from ..graph.code import Code
 from ..graph.expr import Expr, source
-from ..tracing import captured
 
 
 def render(result: Any, variables: Mapping[Node, str], code: Code) -> str:
     def text(item: Any) -> str:
         if isinstance(item, Node):
-            return variables[item] if item.op == "buffer" else text(item.operands[0]) + _view(item)
+            return variables[item] if item.op == "buffer" else text(item.operands[0]) + _view(item, code)
         if isinstance(item, Expr):
             return source(item)
-        if isinstance(item, list | tuple):
-            parts = "".join(f"{text(part)}, " for part in item)
-            if hasattr(item, "_make"):
-                return f"{code.constant(type(item))}({parts})"
-            return f"[{parts}]" if isinstance(item, list) else f"({parts})"
-        if isinstance(item, dict):
-            return f"{{{', '.join(f'{code.constant(key)}: {text(part)}' for key, part in item.items())}}}"
-        if captured.is_constant(item):
+        if (found := tree.branch(item)) is None or (tree.is_frozen(item) and tree.is_constant(item)):
+            if not tree.is_constant(item):
+                raise UnsupportedError(f"a fused function can't return a {type(item).__name__}")
             return code.constant(item)
-        if dataclasses.is_dataclass(item):
-            fields = [(field, text(getattr(item, field.name))) for field in dataclasses.fields(item)]
-            parts = ", ".join(f"{field.name}={part}" if field.kw_only else part for field, part in fields)
-            return f"{code.constant(type(item))}({parts})"
-        raise UnsupportedError(f"a fused function can't return a {type(item).__name__}")
+        keys, parts = found.keys, list(map(text, found.items))
+        if found.is_record:
+            return f"{code.constant(found.kind)}({', '.join(map('{}={}'.format, keys, parts))})"
+        if found.kind is dict:
+            return f"{{{', '.join(map('{}: {}'.format, map(code.constant, keys), parts))}}}"
+        return f"[{', '.join(parts)}]" if found.kind is list else f"({''.join(map('{}, '.format, parts))})"
 
     return text(result)
 
 
-def _view(node: Node) -> str:
+def _view(node: Node, code: Code) -> str:
     if node.op == "slice":
         axis, start, step = node.attrs
         stop = expr.total(start, expr.product(node.shape[axis], step))
         return f"[{':, ' * axis}{source(start)}:{source(stop)}:{step}]"
-    if node.op == "detach":
-        return ".detach()"
+    if node.op in ("detach", "bitcast"):
+        return ".detach()" if node.op == "detach" else f".view({code.constant(node.dtype)})"
     return f".{node.op}({list(node.attrs if node.op == 'permute' else node.shape)})"

@@ -13,7 +13,7 @@ from ..graph.code import Code
 from ..kernel import driver
 from ..tracing.arguments import Operand
 from ..tracing.trace import RESERVED
-from .plan import MISS, Plan, Plans, PlanWriter, check_operands, program_for
+from .plan import MISS, Plan, Plans, PlanWriter, check_operands
 
 
 class Runner:
@@ -31,8 +31,7 @@ class Runner:
 
     def prepare(self, tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> Plan:
         chain, code, device = self.chain, Code(RESERVED), tensors[0].device
-        target = driver.target_of(device)
-        if target is None:
+        if driver.target_of(device) is None:
             raise RuntimeError(f"the chain {chain.name} runs on a GPU, but its tensors are on {device}")
         known = dict(zip(chain.symbols, values))
         for node, tensor in zip(chain.inputs, tensors, strict=True):
@@ -48,7 +47,7 @@ class Runner:
             dtype, name = code.constant(operand.node.dtype), operand.variable
             writer.require([f"{name}.dtype is {dtype}", f"{name}.device == {code.constant(device)}"])
         writer.bind_sizes((f"kwargs[{place}]", symbol) for place, symbol in enumerate(chain.symbols))
-        writer.launch(chain, program_for(chain, tensors, known, target, self.names), target, device)
+        writer.launch(chain, known, self.names, device)
         plan = writer.finish(f"({''.join(f'{writer.variables[node]}, ' for node in chain.outputs)})")
         self._plans.promote(plan)
         return plan

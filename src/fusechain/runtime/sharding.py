@@ -14,10 +14,11 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Re
 from ..graph import expr
 from ..graph.chain import Node, UnsupportedError
 from ..graph.expr import Expr
+from ..graph.tree import leaves, map_leaves
+from ..internals import pytorch
 from ..tracing.arguments import example_value
 from ..tracing.axes import Axes, Place
-from ..tracing.trace import Trace, leaves, map_leaves, trace
-from . import torch_internals
+from ..tracing.trace import Trace, trace
 
 
 class Sharded:
@@ -112,7 +113,7 @@ class Sharded:
     ) -> bool:
         """Trace the function on a part's sizes. Guards can't tell, as a static size, such as the heads, has none."""
         parts, device = [], tensors[0].device
-        with torch_internals.without_dispatch_modes():
+        with pytorch.without_dispatch_modes():
             for node, tensor in zip(self.chain.inputs, tensors):
                 shape = [int(size) for size in self.axes.shape(node, values, shares)]
                 part = torch.empty_strided(shape, _strides(shape, node.attrs[1]), dtype=node.dtype, device="meta")

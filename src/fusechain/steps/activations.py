@@ -24,7 +24,7 @@ sigmoid: Step = Step("sigmoid", "sigmoid({0}, {native})", lambda g, y, x: (mul(g
 relu: Step = Step("relu", clamp_min.triton, lambda g, y, x, zero: (where(greater(x, 0), g, 0), None))
 
 for _step in (exp, exp2, log2, log1p, sin, cos, tanh, erf, sigmoid):
-    spells(_step.name, autocasts=_step in (exp, log2, log1p))(functools.partial(rounded, _step, floating=True))
+    spells(_step.name)(functools.partial(rounded, _step, floating=True))
 
 spells("relu")(lambda x: rounded(relu, x, 0))
 spells("silu")(lambda x: rounded(lambda x: mul(x, sigmoid(x)), x))
@@ -47,7 +47,7 @@ def _gelu(x: Node, approximate: str = "none") -> Node:
     return rounded(exact if approximate == "none" else by_tanh, x)
 
 
-@spells("softplus", autocasts=True)
+@spells("softplus")
 def _softplus(x: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
     def formula(x: Node) -> Node:
         linear = greater(mul(x, beta), threshold)
@@ -66,14 +66,14 @@ def _expm1(x: Node) -> Node:
     return where(less(absolute(x), 1), mul(tanh(mul(x, 0.5)), add(exp(x), 1)), sub(exp(x), 1))
 
 
-spells("expm1", autocasts=True)(lambda x: rounded(_expm1, x, floating=True))
+spells("expm1")(lambda x: rounded(_expm1, x, floating=True))
 spells("relu6")(lambda x: rounded(_relu6, x))
 spells("hardswish")(lambda x: rounded(lambda x: mul(mul(x, _relu6(add(x, 3))), 1 / 6), x))
 spells("mish")(lambda x: rounded(lambda x: mul(x, tanh(_softplus(x))), x))
 spells("logsigmoid")(lambda x: rounded(lambda x: sub(minimum(x, 0), log1p(exp(neg(absolute(x))))), x))
 
 
-@spells("F.dropout", kind="view")
+@spells("F.dropout", kind="maybe view")
 def _dropout(x: Node, p: float = 0.5, training: bool = True) -> Node:
     if training and static(p) != 0:
         raise UnsupportedError("dropout while training, unless p is 0")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import torch
 
 from ..graph import expr
-from ..graph.chain import Node, UnsupportedError
+from ..graph.chain import Node, UnsupportedError, topological
+from ..internals import pytorch
 from .casts import as_node, cast, is_host_scalar, result_type, rounded, wide
 from .step import Operand, Step, broadcast_shapes, expand, spells, static
 
@@ -46,7 +48,7 @@ power: Step = Step(
     "libdevice.pow({0}, {1})",
     lambda g, y, a, b: (
         where(equal(b, 0), 0, mul(g, mul(b, power(a, sub(b, 1))))),
-        where(equal(a, 0), 0, mul(g, mul(y, log(a)))),
+        where(both(equal(a, 0), greater_equal(b, 0)), 0, mul(g, mul(y, log(a)))),
     ),
 )
 log: Step = Step("log", "libdevice.log({0})", lambda g, y, x: (div(g, x),))
@@ -66,20 +68,64 @@ sign: Step = Step("sign", "({0} > 0).to({dtype}) - ({0} < 0).to({dtype})", _no_s
 
 def _extreme_gradient(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     shared = where(equal(a, b), mul(g, 0.5), g)
-    return where(equal(a, y), shared, 0), where(equal(b, y), shared, 0)
+    loses = less if y.op == "maximum" else greater  # Beside a NaN, neither does.
+    return where(loses(a, b), 0, shared), where(loses(b, a), 0, shared)
 
 
 maximum = Step("maximum", "maximum({0}, {1})", _extreme_gradient)
 minimum = Step("minimum", "minimum({0}, {1})", _extreme_gradient)
 
 
-def _bound_gradient(g: Node, y: Node, x: Node, bound: Node) -> tuple[Node, Node]:
-    """Unlike a maximum, a clamp gives a value on the bound its whole gradient."""
-    return where(equal(x, y), g, 0), where(equal(x, y), 0, g)
+@functools.cache
+def _slopes(function: Callable[..., torch.Tensor], *point: float) -> list[float]:
+    """PyTorch's own gradient at a point. Where a clamp's operands are equal, it differs between releases."""
+    # No dispatch mode, and no checkpoint, may see this.
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
+    with torch.inference_mode(False), torch.enable_grad(), pytorch.without_dispatch_modes(), hooks:
+        operands = [torch.tensor(float(value), device="cpu", requires_grad=True) for value in point]
+        return list(map(float, torch.autograd.grad(function(*operands), operands, materialize_grads=True)))
+
+
+def _clamp_to_zero(x: torch.Tensor, unused: torch.Tensor) -> torch.Tensor:
+    return x.clamp(min=0.0)
+
+
+def _bound_gradient(g: Node, y: Node, x: Node, bound: Node) -> list[Node]:
+    # A Python number has no note of its device.
+    is_number = all(step.op == "number" and len(step.attrs) == 1 for step in topological([bound]) if not step.operands)
+    passes, stops = (greater, less) if y.op == "clamp_min" else (less, greater)
+    return [
+        where(wins(x, bound), g, where(equal(x, bound), mul(g, slope), 0) if slope else 0)
+        for wins, slope in zip((passes, stops), _slopes(_clamp_to_zero if is_number else torch.clamp, 0, 0))
+    ]
 
 
 clamp_min = Step("clamp_min", "maximum({0}, {1})", _bound_gradient)
 clamp_max = Step("clamp_max", "minimum({0}, {1})", _bound_gradient)
+
+
+def _two_bounds_gradient(g: Node, y: Node, *operands: Node) -> list[Node]:
+    """One term for each order of the three operands, ties included."""
+    gradients = [expand(as_node(0, g.dtype), g.shape)] * 3
+    for ranks in itertools.product(range(3), repeat=3):
+        if set(ranks) == set(range(max(ranks) + 1)):
+            pairs = itertools.combinations(zip(ranks, operands), 2)
+            tests = [(less if m < n else greater if m > n else equal)(a, b) for (m, a), (n, b) in pairs]
+            holds, slopes = functools.reduce(both, tests), _slopes(torch.clamp, *ranks)
+            gradients = [where(holds, mul(g, slope), rest) if slope else rest for slope, rest in zip(slopes, gradients)]
+    return gradients
+
+
+_clamp_between = Step("clamp", "minimum(maximum({0}, {1}), {2})", _two_bounds_gradient)
+
+
+def _shift(step: Step, a: Node, count: Node) -> Node:
+    """A count out of range, which a GPU leaves undefined, shifts all bits out."""
+    bits = torch.iinfo(a.dtype).bits
+    if count.op == "number" and count.attrs[0] in range(bits):
+        return step(a, count)
+    emptied = step(a, bits - 1) if step.name == "rshift" and a.dtype.is_signed else 0
+    return where(both(greater_equal(count, 0), less(count, bits)), step(a, both(count, bits - 1)), emptied)
 
 
 def _bitwise(name: str, symbol: str, *spellings: str) -> Step:
@@ -87,16 +133,18 @@ def _bitwise(name: str, symbol: str, *spellings: str) -> Step:
 
     def combine(a: Operand, other: Operand) -> Node:
         dtype = result_type(a, other)
-        if dtype.is_floating_point:
-            raise TypeError(f"{symbol} needs integers or bools, but got {dtype}")
-        return step(as_node(a, dtype), as_node(other, dtype))
+        if dtype.is_floating_point or (dtype == torch.bool and "shift" in name):
+            raise TypeError(f"{symbol} needs integers, but got {dtype}")
+        operands = as_node(a, dtype), as_node(other, dtype)
+        return _shift(step, *operands) if "shift" in name else step(*operands)
 
     spells(f"__{name}__", *spellings)(combine)
     spells(f"__i{name}__", kind="update")(combine)
     return step
 
 
-both, either = _bitwise("and", "&", "bitwise_and", "__rand__"), _bitwise("or", "|", "bitwise_or", "__ror__")
+both: Step = _bitwise("and", "&", "bitwise_and", "__rand__")
+either = _bitwise("or", "|", "bitwise_or", "__ror__")
 exclusive = _bitwise("xor", "^", "bitwise_xor", "__rxor__")
 _bitwise("lshift", "<<", "bitwise_left_shift")
 _bitwise("rshift", ">>", "bitwise_right_shift")
@@ -114,16 +162,16 @@ def _simple(formula: Callable[..., Node], *, floating: bool = False) -> Callable
     return lambda *operands: rounded(formula, *operands, floating=floating)
 
 
-spells("neg", "negative", "__neg__")(_simple(neg))
+spells("neg", "negative", "__neg__")(_simple(lambda x: neg(x) if x.dtype.is_floating_point else sub(0, x)))
 spells("abs", "absolute", "__abs__")(_simple(absolute))
 spells("sign")(_simple(sign))
-spells("square", autocasts=True)(_simple(lambda x: mul(x, x)))
+spells("square")(_simple(lambda x: mul(x, x)))
 spells("sqrt")(_simple(sqrt, floating=True))
-spells("rsqrt", autocasts=True)(_simple(rsqrt, floating=True))
-spells("log", autocasts=True)(_simple(log, floating=True))
+spells("rsqrt")(_simple(rsqrt, floating=True))
+spells("log")(_simple(log, floating=True))
 spells("maximum")(_simple(maximum))
 spells("minimum")(_simple(minimum))
-reciprocal = spells("reciprocal", autocasts=True)(_simple(lambda x: div(1, x), floating=True))
+reciprocal = spells("reciprocal")(_simple(lambda x: div(1, x), floating=True))
 for _step in (rint, floor, ceil):
     spells(_step.name)(lambda x, *, step=_step: rounded(step, x) if x.dtype.is_floating_point else rounded(add, x, 0))
 
@@ -165,7 +213,7 @@ def _floor_divide(a: Operand, other: Operand) -> Node:
     return rounded(floor_divide, a, other)
 
 
-@spells("pow", "__pow__", autocasts=True)
+@spells("pow", "__pow__")
 def _pow(x: Operand, exponent: Operand) -> Node:
     # PyTorch special-cases these exponents, and rounds each of their products.
     special: dict[Any, Callable[[Any], Node]] = {
@@ -187,8 +235,8 @@ def _pow(x: Operand, exponent: Operand) -> Node:
 
 spells("remainder", "__mod__")(lambda a, other: _sub(a, rounded(mul, _floor_divide(a, other), other)))
 spells("rsub", "__rsub__")(lambda a, other: _sub(other, a))
-spells("__rtruediv__", "__rdiv__", autocasts=True)(lambda a, other: rounded(mul, reciprocal(a), other))
-spells("__rpow__", autocasts=True)(lambda a, other: _pow(other, a))
+spells("__rtruediv__", "__rdiv__")(lambda a, other: rounded(mul, reciprocal(a), other))
+spells("__rpow__")(lambda a, other: _pow(other, a))
 spells("__iadd__", kind="update")(_add)
 spells("__isub__", kind="update")(_sub)
 spells("__itruediv__", "__idiv__", kind="update")(_div)
@@ -197,7 +245,12 @@ spells("__ipow__", kind="update")(_pow)
 
 @spells("addcmul")
 def _addcmul(x: Node, tensor1: Node, tensor2: Node, *, value: Any = 1) -> Node:
-    return rounded(lambda x, a, b: fma(a, b, x) if value == 1 else fma(mul(a, b), value, x), x, tensor1, tensor2)
+    def formula(x: Node, a: Node, b: Node) -> Node:
+        if not x.dtype.is_floating_point:
+            return add(x, mul(mul(a, b), as_node(value, x.dtype)))
+        return fma(a, b, x) if value == 1 else fma(mul(a, b), value, x)
+
+    return rounded(formula, x, tensor1, tensor2)
 
 
 @spells("lerp")
@@ -210,8 +263,13 @@ def _lerp(x: Node, end: Node, weight: Operand) -> Node:
 
 @spells("clamp", "clip")
 def clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
-    x = x if min is None else rounded(clamp_min, x, min)
-    return x if max is None else rounded(clamp_max, x, max)
+    if isinstance(min, Node) and isinstance(max, Node):
+        return rounded(_clamp_between, x, min, max)
+    dtype = result_type(x, *(bound for bound in (min, max) if bound is not None))
+    for step, bound in ((clamp_min, min), (clamp_max, max)):
+        # Rounding a bound changes no result, but decides which values lie on it.
+        x = x if bound is None else rounded(step, cast(x, dtype), as_node(bound, dtype))
+    return x
 
 
 spells("clamp_min")(lambda x, min: clamp(x, min, None))
@@ -240,7 +298,8 @@ def _nan_to_num(x: Node, nan: Any = None, posinf: Any = None, neginf: Any = None
     return rounded(formula, x) if x.dtype.is_floating_point else rounded(add, x, 0)
 
 
-@spells("Tensor.copy_", "Tensor.fill_", kind="update")
+@spells("Tensor.copy_", kind="update", probe=False)
+@spells("Tensor.fill_", kind="update")
 def assign(x: Node, src: Operand, non_blocking: bool = False) -> Node:
     value = as_node(src, x.dtype)
     return expand(value, broadcast_shapes(x.shape, value.shape))

@@ -15,7 +15,15 @@ from ..graph.expr import Expr
 from .step import Operand, Step, number, spells
 
 # Kernels hold these as raw bytes, since not every GPU has them. With each, the name of its functions in `device`.
-BYTE_FLOATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.float8_e8m0fnu: "e8m0"}
+BYTE_FLOATS = {
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+    torch.float8_e4m3fnuz: "e4m3fnuz",
+    torch.float8_e5m2fnuz: "e5m2fnuz",
+    torch.float8_e8m0fnu: "e8m0",
+}
+# The largest fp32 values that round to a finite one.
+_LAST_FINITE = {torch.float8_e4m3fn: 464.0, torch.float8_e4m3fnuz: 248 - 2**-16, torch.float8_e5m2fnuz: 61440 - 2**-8}
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -36,8 +44,9 @@ decode = {
     for dtype, name in BYTE_FLOATS.items()
 }
 encode = {
-    torch.float8_e4m3fn: Step("to_e4m3", "to_e4m3({0}, {native})", _pass_gradient),
-    torch.float8_e5m2: Step("to_e5m2", "to_e5m2({0}, {native})", _pass_gradient),
+    dtype: Step(f"to_{name}", f"to_{name}({{0}}, {{native}})", _pass_gradient)
+    for dtype, name in BYTE_FLOATS.items()
+    if name != "e8m0"
 }
 _nan_from = Step("nan_from", 'tl.where(tl.abs({0}) > {1}, float("nan"), {0})', lambda g, *_: (g, None))
 _to_e5m2_or_inf = Step("to_e5m2_or_inf", "to_e5m2_or_inf({0})", _pass_gradient)
@@ -59,6 +68,9 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
         raise UnsupportedError(f"a cast from {node.dtype} to {dtype}")
     if dtype == torch.bool:
         return nonzero(cast(node, wide(node.dtype)), dtype=dtype)
+    if node.dtype.is_floating_point and not dtype.is_floating_point and dtype.itemsize < 4:
+        # A value out of range wraps around, since PyTorch converts it to a wider integer first.
+        return convert(cast(node, torch.int64 if dtype == torch.uint8 else torch.int32), dtype=dtype)
     if any(kind != wide(kind) for kind in (node.dtype, dtype)) and torch.float32 not in (node.dtype, dtype):
         node = convert(node, dtype=torch.float32)
     return convert(node, dtype=dtype)
@@ -70,7 +82,7 @@ def _to_fp8(node: Node, dtype: torch.dtype) -> Node:
         return encode[dtype](node, dtype=dtype)
     if dtype == torch.float8_e5m2:
         return _to_e5m2_or_inf(node, dtype=dtype)
-    return encode[dtype](_nan_from(node, 464.0), dtype=dtype)
+    return encode[dtype](_nan_from(node, _LAST_FINITE[dtype]), dtype=dtype)
 
 
 def result_type(*operands: Operand) -> torch.dtype:
@@ -101,6 +113,8 @@ def _promote(
 
 
 def as_node(operand: Operand, dtype: torch.dtype) -> Node:
+    if isinstance(operand, Expr) and not dtype.is_floating_point:  # A kernel takes it as what it is.
+        return cast(number(operand, torch.float64 if expr.is_float(operand) else torch.int64), dtype)
     return cast(operand if isinstance(operand, Node) else number(operand, wide(dtype)), dtype)
 
 

@@ -23,7 +23,7 @@ _complex = Step("complex")
 @spells("torch.complex")
 def join(real: Node, imag: Node) -> Node:
     if real.dtype not in (torch.float32, torch.float64) or imag.dtype != real.dtype:
-        raise TypeError(f"a complex number needs two fp32 or two fp64 parts, but got {real.dtype} and {imag.dtype}")
+        raise UnsupportedError(f"a complex number of {real.dtype} and {imag.dtype}; both must be fp32 or fp64")
     return _complex(real, imag, dtype=real.dtype.to_complex())
 
 
@@ -40,8 +40,14 @@ def parts(z: Operand, dtype: torch.dtype) -> tuple[Node, Node]:
     return real, imag
 
 
-spells("torch.real", kind="view")(lambda z: parts(z, z.dtype.to_real())[0])
-spells("torch.imag", kind="view")(lambda z: parts(z, z.dtype.to_real())[1])
+def _own_parts(z: Node) -> tuple[Node, Node]:
+    if not z.dtype.is_complex:
+        raise RuntimeError(f"a tensor of {z.dtype} has no imaginary part")
+    return parts(z, z.dtype.to_real())
+
+
+spells("torch.real", kind="maybe view", probe=False)(lambda z: _own_parts(z)[0] if z.dtype.is_complex else z)
+spells("torch.imag", kind="view")(lambda z: _own_parts(z)[1])
 
 
 @spells("view_as_complex", kind="view")
@@ -51,9 +57,13 @@ def from_pairs(x: Node) -> Node:
     return join(select(x, x.ndim - 1, 0), select(x, x.ndim - 1, 1))
 
 
-spells("view_as_real", kind="view")(lambda z: stack(parts(z, z.dtype.to_real()), -1))
+spells("view_as_real", kind="view")(lambda z: stack(_own_parts(z), -1))
 spells("polar")(lambda abs, angle: join(mul(abs, cos(angle)), mul(abs, sin(angle))))
-spells("conj")(lambda z: join(parts(z, z.dtype.to_real())[0], neg(parts(z, z.dtype.to_real())[1])))
+
+
+@spells("conj", kind="maybe view", probe=False)
+def _conjugate(z: Node) -> Node:
+    return join(_own_parts(z)[0], neg(_own_parts(z)[1])) if z.dtype.is_complex else z
 
 
 @spells("mul", "multiply", "__mul__", "__rmul__")

@@ -249,6 +249,23 @@ def to_e5m2(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _to_fnuz(x: tl.tensor, fraction: tl.constexpr, bias: tl.constexpr, largest: tl.constexpr) -> tl.tensor:
+    """AMD's fp8 has no negative zero. That code is its NaN."""
+    code = _to_fp8(x, fraction, bias, largest)
+    return tl.where(x == x, tl.where(code == 0x80, 0, code), 0x80).to(tl.uint8)
+
+
+@triton.jit
+def to_e4m3fnuz(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
+    return _to_fnuz(x, 3, 8, 240.0)
+
+
+@triton.jit
+def to_e5m2fnuz(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
+    return _to_fnuz(x, 2, 16, 57344.0)
+
+
+@triton.jit
 def to_e5m2_or_inf(x: tl.tensor) -> tl.tensor:
     return _to_fp8(x, 2, 15, 65536.0)
 
@@ -278,6 +295,23 @@ def from_e5m2(code: tl.tensor, native: tl.constexpr) -> tl.tensor:
         return code.to(tl.float8e5, bitcast=True).to(tl.float32)
     else:
         return (code.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _from_fnuz(code: tl.tensor, fraction: tl.constexpr, bias: tl.constexpr) -> tl.tensor:
+    bits = code.to(tl.int32)
+    tiny = (((bits & 0x80) << 24) | ((bits & 0x7F) << (23 - fraction))).to(tl.float32, bitcast=True)
+    return tl.where(bits == 0x80, float("nan"), tiny * 2.0 ** (127 - bias))
+
+
+@triton.jit
+def from_e4m3fnuz(code: tl.tensor, native: tl.constexpr) -> tl.tensor:
+    return _from_fnuz(code, 3, 8)
+
+
+@triton.jit
+def from_e5m2fnuz(code: tl.tensor, native: tl.constexpr) -> tl.tensor:
+    return _from_fnuz(code, 2, 16)
 
 
 @triton.jit

@@ -39,16 +39,18 @@ def _spell_constant(name: str, value: int | None) -> None:
     def make(*args: Any, size: Any = None, dtype: torch.dtype | None = None, on_host: bool = False) -> Node:
         return _full(varargs(args or [size]), value, dtype=dtype or torch.get_default_dtype(), on_host=on_host)
 
-    spells(f"new_{name}")(lambda x, *size, dtype=None: make(*size, dtype=dtype or x.dtype))
-    spells(f"{name}_like")(functools.partial(_full_like, fill_value=value))
+    spells(f"new_{name}", kind="factory", probe=False)(lambda x, *size, dtype=None: make(*size, dtype=dtype or x.dtype))
+    spells(f"{name}_like", kind="factory")(functools.partial(_full_like, fill_value=value))
 
 
 _spell_constant("empty", None)
 _spell_constant("zeros", 0)
 _spell_constant("ones", 1)
-spells("full")(_full)
-spells("new_full")(lambda x, size, fill_value, *, dtype=None: _full(size, fill_value, dtype=dtype or x.dtype))
-spells("full_like")(_full_like)
+spells("full", probe=False)(_full)
+spells("new_full", kind="factory", probe=False)(
+    lambda x, size, fill_value, *, dtype=None: _full(size, fill_value, dtype=dtype or x.dtype)
+)
+spells("full_like", kind="factory")(_full_like)
 
 
 @spelled_by
@@ -57,19 +59,21 @@ def to_fill(like: torch.Tensor, *size: int) -> torch.Tensor:
     return like.new_zeros(size, dtype=torch.uint8 if like.itemsize == 1 else like.dtype).view(like.dtype)
 
 
-spells(to_fill)(lambda like, *size: _full(size, None, dtype=like.dtype))
+spells(to_fill, kind="factory", probe=False)(lambda like, *size: _full(size, None, dtype=like.dtype))
 
 
 @spells("torch.tensor", "torch.scalar_tensor")
 def _tensor(data: Any, *, dtype: torch.dtype | None = None, on_host: bool = False) -> Node:
     if isinstance(data, Node):
         raise UnsupportedError("a tensor as data")
+    if isinstance(data, list | tuple) and not data:
+        return _full((0,), 0.0, dtype=dtype)
     if isinstance(data, list | tuple):
         return stack([_tensor(item, dtype=dtype, on_host=on_host) for item in data])
     return _full((), data, dtype=dtype, on_host=on_host)
 
 
-spells("new_tensor")(lambda x, data, *, dtype=None: _tensor(data, dtype=dtype or x.dtype))
+spells("new_tensor", kind="factory", probe=False)(lambda x, data, *, dtype=None: _tensor(data, dtype=dtype or x.dtype))
 
 
 @spells("arange")

@@ -1,4 +1,7 @@
-"""Subscripts: slices, table look-ups and indexed writes. An index out of range never touches memory."""
+"""Subscripts: slices, table look-ups and indexed writes. An index out of range never touches memory.
+
+In PyTorch's spellings it stops the kernel with an assertion. In `look_up` it reads NaN, and `write_slots` skips it.
+"""
 
 from __future__ import annotations
 
@@ -38,12 +41,14 @@ Step("quotient", "{0} // {1}")
 Step("remainder", "{0} % {1}")
 
 
-def take(table: Node, axis: int, index: Node, *, learned: bool = False) -> Node:
-    """Pick along one axis. Where the index is out of range, floats read as NaN and writes are skipped."""
+def take(table: Node, axis: int, index: Node, *, learned: bool = False, asserted: bool = True) -> Node:
+    """Pick along one axis."""
     if index.dtype not in (torch.int32, torch.int64):
         raise UnsupportedError(f"an index of dtype {index.dtype}")
+    if not table.ndim:
+        raise UnsupportedError("an index into a tensor that has no axes")
     shape = with_size(table.shape, axis, *index.shape)
-    return Node("take", (table, cast(index, torch.int64)), shape, table.dtype, (axis, learned))
+    return Node("take", (table, cast(index, torch.int64)), shape, table.dtype, (axis, learned, asserted))
 
 
 def _bound(value: Size | None, size: Size, default: Size) -> Size:
@@ -117,10 +122,16 @@ def subscript(x: Node, key: Any) -> Node:
     return x
 
 
-spells("index_select")(lambda x, dim, index: take(x, axis_of(dim, x.ndim), index))
+def _along(x: Node, dim: int, index: Node) -> Node:
+    if index.ndim > 1:
+        raise IndexError(f"the index has {index.ndim} axes, but may have at most one")
+    return take(x, axis_of(dim, x.ndim), index if index.ndim else unsqueeze(index, 0))
 
 
-@spells("F.embedding")
+spells("index_select", probe=False)(_along)
+
+
+@spells("F.embedding", probe=False)
 def _embedding(input: Node, weight: Node, padding_idx: Any = None, max_norm: Any = None, **unused: Any) -> Node:
     if max_norm is not None:
         raise UnsupportedError("max_norm")
@@ -132,7 +143,7 @@ def _store(target: Node, value: Any) -> Store:
 
 
 spells("__setitem__", kind="write")(lambda x, key, value: _store(subscript(x, key), value))
-spells("index_copy_", kind="write")(lambda x, dim, index, source: _store(take(x, axis_of(dim, x.ndim), index), source))
+spells("index_copy_", kind="write")(lambda x, dim, index, source: _store(_along(x, dim, index), source))
 
 
 @spelled_by
@@ -143,11 +154,11 @@ def look_up(table: Tensor, index: Tensor, *, learned: bool = False) -> Tensor:
     return torch.cat([table, poison])[torch.where(valid, index, -1)]
 
 
-@spells(look_up)
+@spells(look_up, probe=False)
 def _look_up(table: Node, index: Node, *, learned: bool = False) -> Node:
     if learned:
         sizes.current().pin(table.shape[0])
-    return take(table, 0, index, learned=learned)
+    return take(table, 0, index, learned=learned, asserted=False)
 
 
 def writable(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -176,4 +187,4 @@ def write_slots(cache: Tensor, slots: Tensor, values: Tensor, *, slot_axes: int 
 @spells(write_slots, kind="write")
 def _write_slots(cache: Node, slots: Node, values: Node, *, slot_axes: int = 1) -> Store:
     flat = reshape(cache, (expr.product(*cache.shape[:slot_axes]), *cache.shape[slot_axes:]))
-    return _store(take(flat, 0, slots), values)
+    return _store(take(flat, 0, slots, asserted=False), values)

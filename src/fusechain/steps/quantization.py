@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..graph.chain import Node, UnsupportedError
 from .arithmetic import clamp, rint
-from .casts import cast, encode
+from .casts import cast, convert, encode
 from .step import Step, spelled_by, spells
 
 NO_GRADIENT = "a quantised result has no gradient: detach it, or call the operation without quant="
@@ -48,7 +48,7 @@ def _saturate(x: Node, dtype: torch.dtype) -> Node:
     if dtype in encode:
         return encode[dtype](x, dtype=dtype)
     clamped = x if x.op == bound_divide.name else clamp(x, -largest(dtype), largest(dtype))
-    return cast(clamped if dtype.is_floating_point else rint(clamped), dtype)
+    return cast(clamped, dtype) if dtype.is_floating_point else convert(rint(clamped), dtype=dtype)
 
 
 @spelled_by

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from ..graph import expr, sizes
 from ..graph.chain import Node, UnsupportedError
 from .activations import exp
 from .arithmetic import absolute, add, clamp, div, equal, fma, maximum, minimum, mul, rsqrt, sqrt, sub, where
-from .casts import cast, detach, rounded, wide
+from .casts import as_node, cast, detach, rounded, wide
 from .step import Step, axis_of, expand, spells, static, varargs
 
 
@@ -70,7 +70,7 @@ def _reduction(formula: Any, x: Node, dim: Any, keepdim: bool, dtype: torch.dtyp
     return result if keepdim else Node("reshape", (result,), shape, result.dtype)
 
 
-@spells("sum", autocasts=True)
+@spells("sum")
 def _sum(x: Node, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Node:
     dtype = dtype or (x.dtype if x.dtype.is_floating_point else torch.int64)
     return _reduction(lambda x, axes: reduce(total, x, axes), x, dim, keepdim, dtype)
@@ -99,26 +99,46 @@ def _spell_extreme(step: Step, name: str) -> None:
     def with_indices(x: Node, dim: Any = None, keepdim: bool = False) -> Node | Extreme:
         if dim is None or isinstance(dim, Node):
             return values(x) if dim is None else rounded(COMBINE[step.name], x, dim)
-        (axis,) = _row_axes(x, dim)
-        row, column = cast(x, wide(x.dtype)), cast(Node("iota", (), x.shape, torch.int64, (axis,)), torch.int32)
+        if not x.ndim:
+            return Extreme(x, as_node(axis_of(dim, 0), torch.int64))
+        (axis,), exact = _row_axes(x, dim), torch.int32 if x.dtype == torch.bool else wide(x.dtype)
+        row, column = cast(x, exact), cast(Node("iota", (), x.shape, torch.int64, (axis,)), torch.int32)
         # As in PyTorch, the first extreme or NaN wins, and takes the whole gradient.
         is_best = where(equal(row, row), equal(row, reduce(step, detach(row), [axis])), True)
         first = reduce(amin, where(is_best, column, _count(x, [axis])), [axis])
-        best = cast(where(equal(column, first), row, neutral(step.name, row.dtype)), x.dtype)
-        return Extreme(values(best, axis, keepdim), cast(values(first, axis, keepdim), torch.int64))
+        best = where(equal(column, first), row, neutral(step.name, row.dtype))
+        return Extreme(cast(values(best, axis, keepdim), x.dtype), cast(values(first, axis, keepdim), torch.int64))
 
 
 _spell_extreme(amax, "max")
 _spell_extreme(amin, "min")
 
 
+def _centred(x: Node, axes: Sequence[int]) -> Node:
+    """``x - mean``. As with PyTorch's running mean, no sum overflows, and a constant row gives exactly 0."""
+    count = _count(x, axes)
+    shrink = 2.0 ** -count.bit_length()
+    mean = div(reduce(total, mul(x, shrink), axes), count * shrink)
+    if x.op == "cast" and x.operands[0].dtype.itemsize == 2:  # Equal values of so few bits have an exact sum.
+        return sub(x, mean)
+    rough = sub(x, detach(mean))
+    return sub(rough, div(reduce(total, rough, axes), count))
+
+
+def _root(x: Node) -> Node:
+    """The square root, with a slope of 0 at 0, as PyTorch gives its norms."""
+    return sqrt(where(equal(x, 0), 0, x))
+
+
 def _variance(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
-    centred = sub(x, _mean(x, axes))
+    if not x.dtype.is_floating_point:
+        raise TypeError(f"a variance needs floats, but got {x.dtype}")
+    centred = _centred(x, axes)
     return _mean(mul(centred, centred), axes, correction)
 
 
 def _spell_spread(name: str, finish: Any) -> None:
-    @spells(name)
+    @spells(name, probe=False)  # PyTorch warns of too few values.
     def spread(
         x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
     ) -> Node:
@@ -127,7 +147,7 @@ def _spell_spread(name: str, finish: Any) -> None:
         correction = int(unbiased) if correction is None else static(correction)
         return _reduction(lambda x, axes: finish(_variance(x, axes, correction)), x, dim, keepdim)
 
-    @spells(f"{name}_mean")
+    @spells(f"{name}_mean", probe=False)
     def with_mean(
         x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
     ) -> tuple[Node, Node]:
@@ -136,19 +156,14 @@ def _spell_spread(name: str, finish: Any) -> None:
 
 
 _spell_spread("var", lambda variance: variance)
-_spell_spread("std", sqrt)
+_spell_spread("std", _root)
 
 
 @spells("linalg.vector_norm")
 def _vector_norm(x: Node, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Node:
-    def euclidean(x: Node, axes: Sequence[int]) -> Node:
-        squares = reduce(total, mul(x, x), axes)
-        # The outer where gives a row of zeros a zero gradient, as PyTorch does.
-        return sqrt(where(equal(squares, 0), 0, squares))
-
     formulas = {
         1: lambda x, axes: reduce(total, absolute(x), axes),
-        2: euclidean,
+        2: lambda x, axes: _root(reduce(total, mul(x, x), axes)),
         math.inf: lambda x, axes: reduce(amax, absolute(x), axes),
     }
     if static(ord) not in formulas:
@@ -156,17 +171,17 @@ def _vector_norm(x: Node, ord: Any = 2, dim: Any = None, keepdim: bool = False, 
     return _reduction(formulas[static(ord)], x, dim, keepdim, dtype)
 
 
-@spells("norm", autocasts=True)
+@spells("norm")
 def _norm(x: Node, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node:
     return _vector_norm(x, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
 
 
-@spells("F.normalize", autocasts=True)
+@spells("F.normalize")
 def _normalize(x: Node, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Node:
     return rounded(div, x, clamp(_vector_norm(x, p, dim, True), eps))
 
 
-@spells("softmax", autocasts=True, contiguous=True)
+@spells("softmax")
 def _softmax(x: Node, dim: Any, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Node:
     def formula(x: Node, axes: Sequence[int]) -> Node:
         powers = exp(sub(x, reduce(amax, detach(x), axes)))
@@ -189,7 +204,7 @@ def _normalized(x: Node, shape: Any, weight: Node | None, bias: Node | None, eps
             raise RuntimeError(f"normalized_shape is {expected}, but {name} has {found}")
     row = cast(x, wide(x.dtype))
     if centre:
-        row = sub(row, _mean(row, axes))
+        row = _centred(row, axes)
     row = mul(row, rsqrt(add(_mean(mul(row, row), axes), eps)))
     scale, shift = (None if operand is None else cast(operand, row.dtype) for operand in (weight, bias))
     if scale and shift:
@@ -199,14 +214,20 @@ def _normalized(x: Node, shape: Any, weight: Node | None, bias: Node | None, eps
     return cast(row, x.dtype)
 
 
-@spells("layer_norm", autocasts=True, contiguous=True)
+def _over_last_axes(norm: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, normalized_shape, *args, **kwargs: norm(
+        x, x.shape[-len(varargs([normalized_shape])) :], *args, **kwargs
+    )
+
+
+@spells("layer_norm", probe=_over_last_axes(torch.layer_norm))
 def _layer_norm(
     x: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, cudnn_enable: bool = True
 ) -> Node:
     return _normalized(x, normalized_shape, weight, bias, eps, centre=True)
 
 
-@spells("rms_norm", autocasts=torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA"))
+@spells("rms_norm", probe=_over_last_axes(torch.rms_norm))
 def _rms_norm(x: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Node:
     eps = torch.finfo(wide(x.dtype)).eps if eps is None else eps
     return _normalized(x, normalized_shape, weight, None, eps, centre=False)

@@ -49,11 +49,13 @@ class Spelling:
     """How to build nodes for one PyTorch function."""
 
     build: Callable[..., Any]
-    # "view": the result shares its first argument's memory. "maybe view": it does so if the layout allows.
+    # "factory": only the shape and dtype of its operand count. "view": the result shares its first argument's memory.
+    # "maybe view": it is that argument, or a view of it, if the layout and dtype allow.
     # "update": the result replaces the first argument. "write": the result is a Store into the first argument.
-    kind: Literal["new", "view", "maybe view", "update", "write"]
-    autocasts: bool  # CUDA's autocast runs it in fp32.
-    contiguous: bool = False  # Its result, whatever the operands' layout.
+    kind: Literal["new", "factory", "view", "maybe view", "update", "write"]
+    # The tracer learns dtypes, layouts and errors by calling the PyTorch function on tiny tensors. Where an argument
+    # depends on the real sizes, this is a function to call in its place, or False: the result is then contiguous.
+    probe: Callable[..., Any] | bool = True
 
 
 STEPS: dict[str, Step] = {}
@@ -62,22 +64,22 @@ SPELLINGS: dict[Callable[..., Any], Spelling] = {}
 _NAMESPACES = {"torch": torch, "Tensor": torch.Tensor, "F": torch.nn.functional, "linalg": torch.linalg}
 
 
-def spells(
-    *names: str | Callable[..., Any], kind: Any = "new", autocasts: bool = False, contiguous: bool = False
-) -> Callable[[F], F]:
+def spells(*names: str | Callable[..., Any], kind: Any = "new", probe: Any = True) -> Callable[[F], F]:
     """Register a builder for PyTorch functions: ``"add"`` covers every namespace and ``add_``, ``"F.add"`` one."""
+
+    probe = kind not in ("view", "write") and probe
 
     def register(build: F) -> F:
         for name in names:
             if callable(name):
-                SPELLINGS[name] = Spelling(build, kind, autocasts, contiguous)
+                SPELLINGS[name] = Spelling(build, kind, probe)
                 continue
             prefix, _, name = name.rpartition(".")
             for namespace in [_NAMESPACES[prefix]] if prefix else [torch, torch.Tensor, torch.nn.functional]:
                 if callable(function := getattr(namespace, name, None)) and not isinstance(function, type):
-                    SPELLINGS[function] = Spelling(build, kind, autocasts, contiguous)
+                    SPELLINGS[function] = Spelling(build, kind, probe)
                 if kind == "new" and (function := getattr(namespace, name + "_", None)):
-                    SPELLINGS[function] = Spelling(build, "update", False)
+                    SPELLINGS[function] = Spelling(build, "update", probe)
         return build
 
     return register
@@ -88,9 +90,16 @@ def spelled_by(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.overrides.wrap_torch_function(lambda *args, **kwargs: args)(function)
 
 
+@spelled_by
+def keep_for_backward(operand: torch.Tensor) -> None:
+    """Declare that an operation's backward may keep this operand itself, as PyTorch's own norms do, and not a copy."""
+
+
 def number(value: Number, dtype: torch.dtype) -> Node:
     if not isinstance(value, Expr):
         value = bool(value) if dtype == torch.bool else float(value) if dtype.is_floating_point else int(value)
+    if type(value) is int:  # It wraps around, as -1 does beside a uint8 tensor.
+        value = (value - torch.iinfo(dtype).min) % 2 ** torch.iinfo(dtype).bits + torch.iinfo(dtype).min
     return Node("number", (), (), dtype, (value,))
 
 

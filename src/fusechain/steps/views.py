@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ..graph import expr, sizes
 from ..graph.chain import Node, Shape, UnsupportedError
 from ..graph.expr import Size
+from ..internals import pytorch
 from .activations import sigmoid
 from .arithmetic import equal, mul, where
-from .casts import bitcast, cast, rounded
+from .casts import as_node, bitcast, cast, rounded
 from .reductions import reduce, total
 from .step import (
     Step,
@@ -151,18 +153,18 @@ def _fit(old: Shape, wanted: Shape) -> Shape:
 def _view(x: Node, *args: Any, **kwargs: Any) -> Node:
     shape = varargs([*args, *kwargs.values()])
     if not (shape and isinstance(shape[0], torch.dtype)):
-        return reshape(x, _fit(x.shape, shape))
+        return Node("reshape", (x,), _fit(x.shape, shape), x.dtype)
     if shape[0].itemsize != x.dtype.itemsize or shape[0].is_complex or torch.bool in (shape[0], x.dtype):
         raise UnsupportedError(f"a view of {x.dtype} as {shape[0]}")
     return x if shape[0] == x.dtype else bitcast(x, dtype=shape[0])
 
 
-spells("reshape", kind="maybe view")(_view)
+spells("reshape", kind="maybe view", probe=False)(_view)
 spells("view_as", kind="view")(lambda x, other: _view(x, other.shape))
-spells("reshape_as", kind="maybe view")(lambda x, other: _view(x, other.shape))
+spells("reshape_as", kind="maybe view", probe=False)(lambda x, other: _view(x, other.shape))
 
 
-@spells("flatten", kind="maybe view")
+@spells("flatten", kind="maybe view", probe=False)
 def _flatten(x: Node, start_dim: int = 0, end_dim: int = -1) -> Node:
     start, stop = axis_of(start_dim, x.ndim), axis_of(end_dim, x.ndim) + 1
     return reshape(x, (*x.shape[:start], expr.product(*x.shape[start:stop]), *x.shape[stop:]))
@@ -206,17 +208,21 @@ spells("t", kind="view")(lambda x: _transpose(x, 0, -1))
 
 
 @spells("movedim", kind="view")
-def _movedim(x: Node, source: int, destination: int) -> Node:
-    axes = list(range(x.ndim))
-    axes.insert(axis_of(destination, x.ndim), axes.pop(axis_of(source, x.ndim)))
-    return permute(x, axes)
+def _movedim(x: Node, source: Any, destination: Any) -> Node:
+    old, new = ([axis_of(dim, x.ndim) for dim in varargs([dims])] for dims in (source, destination))
+    if not len(old) == len(new) == len(set(old)) == len(set(new)):
+        raise RuntimeError(f"can't move the axes {old} to {new}")
+    moved, others = dict(zip(new, old)), (axis for axis in range(x.ndim) if axis not in old)
+    return permute(x, [moved[axis] if axis in moved else next(others) for axis in range(x.ndim)])
 
 
 @spells("expand", "broadcast_to", kind="view")
 def _expand(x: Node, *args: Any, size: Any = None) -> Node:
     wanted = varargs(args or [size])
+    known = sizes.current()
+    wanted = tuple(known.read(size) if known.hint(size) < 0 else size for size in wanted)
     shape = tuple(x.shape[axis - len(wanted)] if size == -1 else size for axis, size in enumerate(wanted))
-    known, result = sizes.current(), broadcast_shapes(x.shape, shape)
+    result = broadcast_shapes(x.shape, shape)
     if known.hint(result) != known.hint(shape):
         raise RuntimeError(f"can't expand {list(known.hint(x.shape))} to {list(known.hint(shape))}")
     return expand(x, tuple(map(known.unify, result, shape)))
@@ -231,7 +237,7 @@ def heads_in_tile(x: torch.Tensor, axis: int) -> torch.Tensor:
     return x
 
 
-@spells(heads_in_tile, kind="view")
+@spells(heads_in_tile, kind="maybe view")
 def _heads_in_tile(x: Node, axis: int) -> Node:
     sizes.current().pin(x.shape[axis])
     return x
@@ -275,7 +281,7 @@ def _chunk(x: Node, chunks: int, dim: int = 0) -> tuple[Node, ...]:
     return _split_by(x, -(-known.pin(size) // chunks), axis)
 
 
-@spells("F.glu")
+@spells("F.glu", probe=lambda x, dim=-1: F.silu(x))
 def _glu(x: Node, dim: int = -1) -> Node:
     if (size := sizes.current().pin(x.shape[axis_of(dim, x.ndim)])) % 2:
         raise RuntimeError(f"glu halves axis {static(dim)}, but its size is {size}")
@@ -290,8 +296,11 @@ def _unbind(x: Node, dim: int = 0) -> tuple[Node, ...]:
 
 @spells("cat", "concat", "concatenate")
 def concatenate(tensors: Sequence[Node], dim: int = 0) -> Node:
-    known, first = sizes.current(), tensors[0]
-    axis, dtype = axis_of(dim, first.ndim), functools.reduce(torch.promote_types, {part.dtype for part in tensors})
+    known, dtype = sizes.current(), functools.reduce(torch.promote_types, {part.dtype for part in tensors})
+    if any(part.ndim != 1 for part in tensors):  # PyTorch then skips `tensor([])`.
+        tensors = [part for part in tensors if part.ndim != 1 or known.pin(part.shape[0])]
+    first = tensors[0]
+    axis = axis_of(dim, first.ndim)
     for part in tensors:
         if known.hint(with_size(part.shape, axis, 0)) != known.hint(with_size(first.shape, axis, 0)):
             listed = " and ".join(str(list(known.hint(node.shape))) for node in (first, part))
@@ -307,7 +316,7 @@ def stack(tensors: Sequence[Node], dim: int = 0) -> Node:
     return concatenate([unsqueeze(part, dim) for part in tensors], dim)
 
 
-@spells("Tensor.repeat")
+@spells("Tensor.repeat", probe=False)
 def _repeat(x: Node, *repeats: Any) -> Node:
     counts = varargs(repeats)
     shape = (1,) * (len(counts) - x.ndim) + x.shape
@@ -316,7 +325,7 @@ def _repeat(x: Node, *repeats: Any) -> Node:
     return Node("reshape", (tiled,), tuple(map(expr.product, counts, shape)), x.dtype)
 
 
-@spells("tile")
+@spells("tile", probe=False)
 def _tile(x: Node, *args: Any, dims: Any = None) -> Node:
     counts = varargs(args if dims is None else [dims])
     return _repeat(x, (1,) * (x.ndim - len(counts)) + counts)
@@ -344,7 +353,7 @@ def _flip(x: Node, *args: Any, dims: Any = None) -> Node:
     return x
 
 
-@spells("repeat_interleave")
+@spells("repeat_interleave", probe=False)
 def _repeat_interleave(x: Node, repeats: Any, dim: int | None = None, *, output_size: Any = None) -> Node:
     if isinstance(repeats, Node):
         raise UnsupportedError("a tensor of repeat counts")
@@ -353,11 +362,11 @@ def _repeat_interleave(x: Node, repeats: Any, dim: int | None = None, *, output_
     return reshape(repeated, with_size(x.shape, axis, expr.product(x.shape[axis], repeats)))
 
 
-@spells("F.pad", torch._C._nn.pad)  # Dynamo records the second.
+@spells("F.pad", pytorch.pad, probe=lambda x, pad, *args, **kwargs: F.pad(x, [min(n, 1) for n in pad], *args, **kwargs))
 def _pad(x: Node, pad: Sequence[Size], mode: str = "constant", value: Any = None) -> Node:
     if mode != "constant" or not all(sizes.current().holds("le", 0, amount) for amount in pad):
         raise UnsupportedError("padding that isn't constant, or is negative")
-    fill = cast(number(value or 0, torch.float32 if x.dtype.is_floating_point else x.dtype), x.dtype)
+    fill = as_node(0 if value is None else value, x.dtype)
     for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
         left, right = (expand(fill, with_size(x.shape, axis, amount)) for amount in (before, after))
         x = concatenate([left, x, right], axis)

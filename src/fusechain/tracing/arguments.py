@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import itertools
-import math
 import numbers as abstract
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from ..graph import expr, sizes
-from ..graph.chain import Node, UnsupportedError, buffer, memory_order
+from ..graph import expr, sizes, strides, tree
+from ..graph.chain import Node, UnsupportedError, buffer
 from ..graph.code import Code
 from ..graph.expr import Expr
-from ..steps import complex_numbers
+from ..internals import pytorch
+from ..steps import casts, complex_numbers
 from . import captured, numbers
 from .proxy import Memory, Proxy
 from .survey import Survey
@@ -50,11 +50,12 @@ class Arguments:
         """Arguments that are the same view as one in `merged` become one. Operands at `unbatched` stay 1 long."""
         self.code, self.device, self._merged, self._unbatched = code, device, merged, unbatched
         self.operands: list[Operand] = []
+        self.proxies: list[Proxy] = []  # One for each operand.
         self.numbers: list[tuple[str, Expr]] = []
         self.names: dict[Expr, str] = {}
-        self._proxies: list[Proxy] = []
-        self._outer: list[Any] = []  # The arguments and their types, which can lead to more code and values.
+        self.survey: Survey | None = None  # What it has found decides which questions about a tensor need a guard.
         self._guarded: set[tuple[int, str]] = set()
+        self._listed: set[Node] = set()
 
     def require(self, condition: str) -> None:
         self.code.add(f"if not ({condition}): return MISS")
@@ -69,7 +70,7 @@ class Arguments:
         if isinstance(value, torch.SymFloat):
             return self.number(float(value), f"float({variable})", name)
         # An int in a sequence is a length or a size, so it is a run-time value. Any other int shapes the chain.
-        if isinstance(value, abstract.Real) and not captured.is_choice(value):
+        if isinstance(value, abstract.Real) and not tree.is_singleton(value):
             convert: Any = int if isinstance(value, abstract.Integral) else float
             if convert is float or in_sequence:
                 self.require(f"type({variable}) is {self.code.constant(kind)}")
@@ -78,39 +79,37 @@ class Arguments:
             if kind is not int:
                 self.require(f"type({variable}) is {self.code.constant(kind)} and {variable} == {convert(value)}")
                 return convert(value)
-        self._outer.append(kind)
-        if isinstance(value, list | tuple):
-            self.require(f"type({variable}) is {self.code.constant(kind)} and len({variable}) == {len(value)}")
-            parts = [
-                self.visit(part, self.code.assign("part", f"{variable}[{place}]"), f"{name}_{place}", in_sequence=True)
-                for place, part in enumerate(value)
-            ]
-            return value._make(parts) if hasattr(value, "_make") else kind(parts)
-        if kind is dict:
-            self.require(f"type({variable}) is dict and list({variable}) == {self.code.constant(list(value))}")
-            return {
-                key: self.visit(part, self.code.assign("part", f"{variable}[{self.code.constant(key)}]"), str(key))
-                for key, part in value.items()
-            }
-        if dataclasses.is_dataclass(kind) and not captured.is_constant(value):
-            self.require(f"type({variable}) is {self.code.constant(kind)}")
-            fields = {}
-            for key in (field.name for field in dataclasses.fields(value)):
-                part = self.code.assign("part", f"getattr({variable}, {key!r})")
-                fields[key] = self.visit(getattr(value, key), part, f"{name}_{key}")
-            return kind(**fields)
-        self.require(captured.condition(self.code, value, variable, f"the argument {name}"))
-        self._outer.append(value)
-        return value
+        found = tree.branch(value)
+        is_known = isinstance(value, list | tuple) or kind is dict or (found and found.is_record)
+        if not found or not is_known or (tree.is_frozen(value) and tree.is_constant(value)):
+            self.require(captured.condition(self.code, value, variable, f"the argument {name}"))
+            return value
+        self.require(captured.same_structure(self.code, value, found, variable))
+        items = []
+        for key, item in zip(found.keys, found.items):
+            part = self.code.assign("part", captured.item_source(self.code, found, variable, key))
+            label = str(key) if kind is dict else f"{name}_{key}"
+            items.append(self.visit(item, part, label, in_sequence=isinstance(value, list | tuple)))
+        return found.rebuild(items) if found.is_record or kind is dict else kind(items)
 
-    def require_captured(self, function: Any) -> Survey:
-        """Check what the function and the visited arguments read from outside, unless it is checked already."""
-        code, survey = self.code, Survey([function, *self._outer])
+    def require_captured(self, survey: Survey) -> None:
+        """Check what the function and its arguments read from outside, unless it is checked already."""
         for place, reference in survey.references.items():
             if place not in self._guarded:
                 self._guarded.add(place)
-                self.require(captured.condition(code, reference.value, reference.source(code), reference.label))
-        return survey
+                source = reference.source(self.code)
+                self.require(captured.condition(self.code, reference.value, source, reference.label))
+
+    def on_device(self, used: Collection[Node]) -> list[Operand]:
+        """The operands, with those on the host copied to the device. One that was only read as numbers is left out."""
+        operands = []
+        for operand in self.operands:
+            if operand.tensor.device == self.device or operand.tensor.is_meta:
+                operands.append(operand)
+            elif operand.node in used or operand.node not in self._listed:
+                moved = self.code.assign("moved", f"{operand.variable}.to({self.code.constant(self.device)})")
+                operands.append(replace(operand, variable=moved, tensor=operand.tensor.to(self.device)))
+        return operands
 
     def doubt_widths(self) -> None:
         """A last axis may count tokens if it is as long as a leading axis of an operand with more axes."""
@@ -128,15 +127,40 @@ class Arguments:
     def _tensor(self, tensor: torch.Tensor, variable: str, name: str) -> Proxy:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise UnsupportedError(f"{name} isn't an ordinary strided tensor")
+        is_on_host = tensor.is_cpu and self.device.type != "cpu"
+        is_any_plain = type(tensor) in PLAIN and not (self.survey and self.survey.has_user_code)
         plain, dtype, device = map(
-            self.code.constant, (PLAIN if type(tensor) in PLAIN else {type(tensor)}, tensor.dtype, self.device)
+            self.code.constant,
+            (PLAIN if is_any_plain else {type(tensor)}, tensor.dtype, tensor.device if is_on_host else self.device),
         )
         self.require(f"type({variable}) in {plain} and {variable}.dtype is {dtype} and {variable}.device == {device}")
-        for operand, proxy in zip(self.operands, self._proxies):
+        if is_on_host and not tensor.ndim:
+            return self._host_scalar(tensor, variable, name)
+        repeated = self._repeated(tensor, variable)
+        proxy = self._operand(tensor, variable, name) if repeated is None else repeated
+        if is_on_host and repeated is None:
+            proxy.memory.device = tensor.device
+            proxy.memory.as_numbers = functools.partial(self._as_numbers, self.operands[-1], name)
+        proxy.is_parameter = isinstance(tensor, torch.nn.Parameter)
+        proxy.attribute = functools.cache(functools.partial(self._attribute, tensor, variable, name))
+        return proxy
+
+    def _repeated(self, tensor: torch.Tensor, variable: str) -> Proxy | None:
+        """The stand-in for an argument that is the same as an earlier one, where that matters."""
+        asks_identity = self.survey and self.survey.asks_identity
+        for operand, proxy in zip(self.operands, self.proxies):
+            if asks_identity and operand.tensor.dtype == tensor.dtype:
+                self.require(f"{variable} is {'' if tensor is operand.tensor else 'not '}{operand.variable}")
+                if tensor is operand.tensor:
+                    return proxy
+        for operand, proxy in zip(self.operands, self.proxies):
             if any(same_view(tensor, other) for other in self._merged) and same_view(tensor, operand.tensor):
                 first = operand.variable
                 self.require(f"{variable} is {first} or {self.code.constant(same_view)}({variable}, {first})")
-                return proxy
+                return Proxy.of(proxy.memory, (), proxy.strides, tensor.requires_grad) if asks_identity else proxy
+        return None
+
+    def _operand(self, tensor: torch.Tensor, variable: str, name: str) -> Proxy:
         is_complex = tensor.is_complex()
         if is_complex:
             tensor = _real_pairs(tensor)
@@ -144,20 +168,47 @@ class Arguments:
         known, last = sizes.current(), tensor.ndim - 1 - is_complex
         # An index tensor's last axis counts tokens, and any other's counts columns.
         has_columns = tensor.dtype not in (torch.int32, torch.int64, torch.bool)
-        actual, strides = (tuple(map(example_value, values)) for values in (tensor.shape, tensor.stride()))
+        actual, steps = (tuple(map(example_value, values)) for values in (tensor.shape, tensor.stride()))
         shape = tuple(known.new(size, width=has_columns and axis >= last) for axis, size in enumerate(actual))
         if len(self.operands) in self._unbatched:
             known.pin(shape[0])
-        order = memory_order(strides)
-        node = buffer(name, shape, tensor.dtype, order)
-        is_dense = strides == tuple(math.prod(actual[axis + 1 :]) for axis in range(tensor.ndim))
-        memory = Memory(node, self.device, node, dense=is_dense)
+        layout = strides.of_tensor(shape, actual, steps, len(self.operands))
+        gaps = {Expr("stride", (len(self.operands), axis)): step for axis, step in enumerate(steps)}
+        known.hints |= {symbol: step for symbol, step in gaps.items() if symbol in layout.steps}
+        node = buffer(name, shape, tensor.dtype, layout.order)
+        memory = Memory(node, self.device, node)
         if is_complex:
             value = complex_numbers.from_pairs(node)
-            memory, order = Memory(value, self.device, twin=(memory, node)), tuple(range(value.ndim))
+            memory, layout = Memory(value, self.device, twin=(memory, node)), strides.dense(value.shape)
         self.operands.append(Operand(variable, tensor, node))
-        self._proxies.append(Proxy.of(memory, (), order, tensor.requires_grad))
-        return self._proxies[-1]
+        self.proxies.append(Proxy.of(memory, (), layout, tensor.requires_grad))
+        return self.proxies[-1]
+
+    def _host_scalar(self, tensor: torch.Tensor, variable: str, name: str) -> Proxy:
+        """A kernel takes it as it does a Python number."""
+        self.require(
+            f"not {variable}.ndim and not ({variable}.requires_grad and {self.code.constant(torch.is_grad_enabled)}())"
+        )
+        convert = float if tensor.is_floating_point() else int
+        number = self.number(convert(tensor), f"{convert.__name__}({variable})", name)
+        value = casts.placed(casts.as_node(numbers.unwrap(number), tensor.dtype), on_host=True)
+        return Proxy.of(Memory(value, tensor.device, as_numbers=lambda: number), (), strides.dense(()), False)
+
+    def _as_numbers(self, operand: Operand, name: str) -> Any:
+        """`tolist` of an argument on the host."""
+        self.require(f"{operand.variable}.shape == {tuple(map(sizes.current().pin, operand.node.shape))}")
+        self._listed.add(operand.node)
+        return self.visit(operand.tensor.tolist(), self.code.assign("listed", f"{operand.variable}.tolist()"), name)
+
+    def _attribute(self, tensor: torch.Tensor, variable: str, name: str, key: str) -> Any:
+        """What a user has stored on a tensor."""
+        if type(tensor) not in PLAIN:
+            raise UnsupportedError(f"{name}.{key} is hidden by torch.compile or a DTensor; pass it as an argument")
+        if not hasattr(tensor, key):
+            self.require(f"not hasattr({variable}, {key!r})")
+            raise AttributeError(f"'Tensor' object has no attribute {key!r}")
+        found = self.code.assign("attribute", f"getattr({variable}, {key!r}, MISS)")
+        return self.visit(getattr(tensor, key), found, f"{name}_{key}")
 
 
 def _real_pairs(tensor: torch.Tensor) -> torch.Tensor:
@@ -168,4 +219,4 @@ def example_value(size: Any) -> int:
     """The value of a size, without a guard if it is symbolic. One that depends on data is taken to be large."""
     if not isinstance(size, torch.SymInt):
         return size
-    return 8192 if size.node.hint is None else int(size.node.hint)
+    return 8192 if (hint := pytorch.size_hint(size)) is None else int(hint)

@@ -10,8 +10,9 @@ from typing import Any
 from ..graph import expr
 from ..graph.chain import Node, reshape_groups, topological
 from ..graph.expr import Expr
+from ..graph.tree import leaves
 from ..steps.reductions import COMBINE
-from .trace import Trace, leaves
+from .trace import Trace
 
 Place = tuple[Node, int]
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import dataclasses
-import enum
 import functools
-import numbers
+import os
 import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from ..graph import tree
 from ..graph.chain import UnsupportedError
 from ..graph.code import Code
-from .survey import CALLABLES, Reference, Survey, is_mutable, is_users, parts, plain_function
+from ..graph.tree import is_constant
+from .survey import CALLABLES, Reference, Survey, is_users, plain_function
 
-_SINGLETONS = (type(None), type(Ellipsis), bool, enum.Enum, torch.dtype, torch.memory_format)
 # PyTorch's functions that tell a mode, and those that tell it for a kind of device.
 _MODES = (
     "is_grad_enabled",
@@ -32,20 +32,6 @@ _DEVICE_MODES: dict[Callable[[str], Any], set[str]] = {
 }
 
 
-def is_choice(value: Any) -> bool:
-    return isinstance(value, _SINGLETONS)
-
-
-def _is_frozen(value: Any) -> bool:
-    return dataclasses.is_dataclass(type(value)) and value.__dataclass_params__.frozen
-
-
-def is_constant(value: Any) -> bool:
-    if isinstance(value, tuple | list | frozenset | set | dict) or _is_frozen(value):
-        return all(map(is_constant, parts(value)))
-    return is_choice(value) or isinstance(value, numbers.Number | str | slice | range | torch.device)
-
-
 def _same(a: Any, b: Any) -> bool:
     """Equal, and of the same types throughout: 1 and 1.0 trace differently."""
     return type(a) is type(b) and is_constant(a) and repr(a) == repr(b)
@@ -54,33 +40,54 @@ def _same(a: Any, b: Any) -> bool:
 def condition(code: Code, value: Any, source: str, name: str) -> str:
     """A Python expression that holds while `source` still means `value`."""
     kind = type(value)
-    if is_choice(value) or kind is object or isinstance(plain_function(value), (*CALLABLES, functools.partial)):
+    if tree.is_singleton(value) or kind is object or isinstance(plain_function(value), (*CALLABLES, functools.partial)):
         return f"{source} is {code.constant(value)}"
     if kind is types.MethodType and isinstance(value.__self__, type) and is_users(value.__func__):
         return f"{source} == {code.constant(value)}"
     if kind in (int, str):
         same = code.constant(value)
         return f"{source} is {same} or (type({source}) is {code.constant(kind)} and {source} == {same})"
-    if is_constant(value) and not _is_frozen(value):
+    if is_constant(value) and not tree.is_frozen(value):
         same = code.constant(copy.deepcopy(value))  # An immutable value is its own copy.
         return f"{source} is {same} or {code.constant(_same)}({source}, {same})"
-    checks = [f"type({source}) is {code.constant(kind)}"]
-    if _is_frozen(value):
-        held = {f".{field.name}": getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif kind is dict:
-        checks.append(f"list({source}) == {code.constant(list(value))}")
-        held = {f"[{code.constant(key)}]": part for key, part in value.items()}
-    elif kind is list or isinstance(value, tuple):
-        checks.append(f"len({source}) == {len(value)}")
-        held = {f"[{place}]": part for place, part in enumerate(value)}
-    else:
+    found = tree.branch(value)
+    if found is None or not (kind in (dict, list) or isinstance(value, tuple) or tree.is_frozen(value)):
         raise UnsupportedError(
             f"{name} is a {kind.__name__}, which could change unnoticed between calls; "
             "pass its tensors and numbers as arguments"
         )
-    checks += [f"({condition(code, part, source + path, f'an item of {name}')})" for path, part in held.items()]
+    checks = [same_structure(code, value, found, source)]
+    for key, item in zip(found.keys, found.items):
+        checks.append(f"({condition(code, item, item_source(code, found, source, key), f'an item of {name}')})")
     equal = " and ".join(checks)
-    return equal if is_mutable(value) else f"{source} is {code.constant(value)} or ({equal})"
+    return equal if tree.is_mutable(value) else f"{source} is {code.constant(value)} or ({equal})"
+
+
+def same_structure(code: Code, value: Any, found: tree.Branch, source: str) -> str:
+    """An expression that holds while `source` is the same kind of container, with the same keys."""
+    same_type = f"type({source}) is {code.constant(type(value))}"
+    if found.kind is dict:
+        return f"{same_type} and list({source}) == {code.constant(found.keys)}"
+    return same_type if found.is_record else f"{same_type} and len({source}) == {len(found.keys)}"
+
+
+def item_source(code: Code, found: tree.Branch, source: str, key: Any) -> str:
+    if found.is_record:
+        return f"getattr({source}, {key!r})"
+    return f"{source}[{code.constant(key) if found.kind is dict else key}]"
+
+
+def environment_conditions(code: Code, variables: Collection[str]) -> Iterator[str]:
+    yield from (f"{code.constant(os.getenv)}({name!r}) == {os.getenv(name)!r}" for name in sorted(variables))
+
+
+def query_conditions(code: Code, survey: Survey) -> Iterator[str]:
+    """Expressions that hold while PyTorch's other settings that the code asks for give the same answers."""
+    for query in survey.queries:
+        if query.__name__ not in {*_MODES, *set().union(*_DEVICE_MODES.values())}:
+            with contextlib.suppress(Exception):  # It needs arguments, as `torch.is_tensor` does.
+                if is_constant(answer := query()):
+                    yield f"{code.constant(query)}() == {code.constant(answer)}"
 
 
 def mode_conditions(code: Code, names: Collection[str]) -> Iterator[str]:

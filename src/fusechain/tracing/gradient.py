@@ -3,15 +3,45 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..graph import expr
+from ..graph import expr, strides
 from ..graph.chain import Chain, Node, Store, UnsupportedError, buffer, rewrite, topological
+from ..graph.strides import Order
 from ..steps import STEPS
 from ..steps.arithmetic import add
 from ..steps.casts import cast, wide
+from ..steps.views import VIEWS
+from .trace import Trace
+
+
+class Saving(NamedTuple):
+    """How a chain's backward is kept safe from what the caller does after the forward."""
+
+    reused: Collection[Node]  # The outputs that it may read in place of recomputing them.
+    copied: frozenset[Node]  # The inputs of which it must keep a copy, if it reads them.
+    observable: Collection[Node]  # The outputs whose gradients the caller can observe.
+
+    @staticmethod
+    def of_chain(chain: Chain) -> Saving:
+        """For a chain without its function. Like any operator, it keeps its operands."""
+        return Saving(_worth_reading(chain), frozenset(), chain.outputs)
+
+    @staticmethod
+    def of_trace(traced: Trace, private: Collection[Node] | None = None) -> Saving:
+        """A caller may change any tensor that eager PyTorch wouldn't have kept, unless it is `private` to a graph.
+
+        Copying an activation would cost as much as the chain, so autograd's check of its version guards it instead.
+        In a graph, whose author never asked for a kernel, that goes only for those that eager PyTorch keeps in fp32.
+        """
+        chain, safe = traced.chain, {*traced.saved, *(private or ())}
+        rows = max((_rows(node) for node in (*chain.inputs, *chain.outputs)), key=len, default=())
+        activations = {x.node for x in traced.operands if x.tensor.requires_grad and rows and _rows(x.node) == rows}
+        safe |= activations if private is None else activations & traced.saved_as_copy
+        reused = [node for node in _worth_reading(chain) if node in safe or node in traced.saved_as_copy]
+        return Saving(reused, frozenset(chain.inputs) - safe, set(chain.outputs).difference(private or ()))
 
 
 def dependents(chain: Chain, inputs: Collection[Node]) -> set[Node]:
@@ -23,39 +53,62 @@ def dependents(chain: Chain, inputs: Collection[Node]) -> set[Node]:
     return found | {store.target for store in chain.stores if store.value in found}
 
 
-def backward(
-    chain: Chain, wanted: Sequence[Node], given: Sequence[Node], saved: Collection[Node]
-) -> tuple[Chain, list[Node], dict[Node, int]]:
-    """The chain from the gradients of the outputs `given` to those of the inputs `wanted`.
+def fed_results(
+    chain: Chain, active: Collection[Node], observable: Collection[Node]
+) -> Iterator[tuple[list[Node], list[Node]]]:
+    """The outputs that are computed from `observable` ones, by depth, each group with the buffers that feed it."""
+    values = {store.target: store.value for store in chain.stores if store.target in chain.outputs}
+    stops = {value: output for output, value in values.items() if output in observable and output in active}
 
-    It may read the outputs in `saved`. Returns the chain, the forward buffers that it takes after the gradients,
-    and for each input that it reaches, the place of its gradient among the given gradients and then the outputs.
-    Two may share one.
+    def sources(output: Node) -> list[Node]:
+        root = values[output]
+        cone = topological([root], lambda x: () if x not in active or (x in stops and x is not root) else x.operands)
+        return [stops.get(x, x) for x in cone if x in active and x is not root and (x in stops or x.op == "buffer")]
+
+    @functools.cache
+    def depth(output: Node) -> int:
+        return max((depth(source) + 1 for source in sources(output) if source in values), default=0)
+
+    tracked = [output for output in values if output in active]
+    for level in sorted({depth(output) for output in tracked} - {0}):
+        group = [output for output in tracked if depth(output) == level]
+        yield group, list(dict.fromkeys(source for output in group for source in sources(output)))
+
+
+def backward(
+    chain: Chain, wanted: Sequence[Node], given: Mapping[Node, Order | None], saved: Collection[Node]
+) -> tuple[Chain, list[Node], dict[Node, int]]:
+    """The chain from the gradients of the outputs `given`, with their layouts, to those of the buffers `wanted`.
+
+    A gradient stops at an output that is wanted. The chain may read the outputs in `saved`. Returns the chain, the
+    forward buffers that it takes after the gradients, and for each buffer that it reaches, the position of its gradient
+    among the given gradients and then the outputs. Two may share one.
     """
-    incoming = [_gradient_buffer(output) for output in given]
+    incoming = [_gradient_buffer(output, order) for output, order in given.items()]
     values = {store.target: store.value for store in chain.stores}
+    ends = {values[node] if node in chain.outputs else node: node for node in wanted}
     pending: dict[Node, list[Node]] = {}
     widened = [cast(gradient, wide(gradient.dtype)) for gradient in incoming]
     for output, gradient in zip(given, widened):
         pending.setdefault(values[output], []).append(gradient)
-    active, reached, stores = dependents(chain, wanted), {}, dict[Any, Store]()
+    active, reached, stores = dependents(chain, ends), {}, dict[Any, Store]()
     for node in reversed(chain.nodes()):
         if node not in pending or node not in active:
             continue
         gradient = functools.reduce(add, pending[node])
-        if node.op == "buffer" and gradient in widened and incoming[widened.index(gradient)].dtype == node.dtype:
-            reached[node] = widened.index(gradient)  # As a residual's gradient is: it needs no copy.
-            continue
-        if node.op == "buffer":
-            key = (gradient, node.dtype, node.attrs[1])
-            stores.setdefault(key, Store(_gradient_buffer(node), cast(gradient, node.dtype)))
-            reached[node] = len(incoming) + list(stores).index(key)
-            continue
-        if (rule := STEPS[node.op].gradient) is None:
+        if node in ends and gradient in widened and incoming[widened.index(gradient)].dtype == node.dtype:
+            reached[ends[node]] = widened.index(gradient)  # As a residual's gradient is: it needs no copy.
+        elif node in ends:
+            order = _gradient_order(ends[node], gradient, incoming)
+            key = (gradient, node.dtype, order)
+            stores.setdefault(key, Store(_gradient_buffer(ends[node], order), cast(gradient, node.dtype)))
+            reached[ends[node]] = len(incoming) + list(stores).index(key)
+        elif (rule := STEPS[node.op].gradient) is None:
             raise UnsupportedError(f"{node.op} has no gradient")
-        for operand, part in zip(node.operands, rule(gradient, node, *node.operands)):
-            if part is not None:
-                pending.setdefault(operand, []).append(part)
+        else:
+            for operand, part in zip(node.operands, rule(gradient, node, *node.operands)):
+                if part is not None:
+                    pending.setdefault(operand, []).append(part)
     outputs = tuple(store.target for store in stores.values())
     result = Chain(f"{chain.name}_backward", chain.symbols, (), outputs, tuple(stores.values()))
     stored = {values[output]: output for output in saved}
@@ -65,7 +118,24 @@ def backward(
     return replace(result, inputs=(*incoming, *read)), read, reached
 
 
-def worth_saving(chain: Chain) -> list[Node]:
+def _gradient_order(source: Node, gradient: Node, incoming: Sequence[Node]) -> Order:
+    """As in PyTorch's formulas, an activation's gradient is laid out like the gradient that it comes from."""
+    orders: dict[Node, Order] = {node: node.attrs[1] for node in incoming if _rows(node) == _rows(source)}
+    for node in topological([gradient]):
+        if (first := next((operand for operand in node.operands if operand in orders), None)) is not None:
+            found = strides.of_view(node, strides.dense(first.shape, orders[first])) if node.op in VIEWS else None
+            is_pointwise = node.op not in VIEWS and node.ndim == first.ndim
+            orders[node] = found.order if found else orders[first] if is_pointwise else tuple(range(node.ndim))
+    own, order = source.attrs[1], orders.get(gradient)
+    return order if order and order[-1] == own[-1] else own  # Stores along another axis would be slow.
+
+
+def _rows(node: Node) -> tuple[expr.Expr, ...]:
+    """The sizes that count its rows."""
+    return expr.factors(expr.product(*node.shape))[1]
+
+
+def _worth_reading(chain: Chain) -> list[Node]:
     """The outputs that cost fewer bytes to read than to recompute, such as a residual sum."""
 
     def row_bytes(node: Node) -> int:
@@ -73,14 +143,12 @@ def worth_saving(chain: Chain) -> list[Node]:
 
     worth = []
     for store in chain.stores:
-        rows = expr.factors(expr.product(*store.target.shape))[1]
         sources = [node for node in topological([store.value]) if node.op == "buffer"]
-        streamed = [node for node in sources if expr.factors(expr.product(*node.shape))[1] == rows]
+        streamed = [node for node in sources if _rows(node) == _rows(store.target)]
         if store.target in chain.outputs and row_bytes(store.target) < sum(map(row_bytes, streamed)):
             worth.append(store.target)
     return worth
 
 
-def _gradient_buffer(node: Node) -> Node:
-    name, order = node.attrs
-    return buffer(f"d_{name}", node.shape, node.dtype, order)
+def _gradient_buffer(node: Node, order: Order | None) -> Node:
+    return buffer(f"d_{node.attrs[0]}", node.shape, node.dtype, order)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,8 +11,11 @@ import torch
 
 from ..graph import expr, sizes
 from ..graph.chain import Node, Store, UnsupportedError, buffer
+from ..graph.strides import Order, Strides
 from ..steps import views
-from . import numbers
+from ..steps.step import spelled_by
+from . import effects, numbers
+from .survey import is_users_module
 
 Path = tuple[Node, ...]  # View steps, from the whole memory to a part of it.
 
@@ -41,13 +45,17 @@ class Memory:
     value: Node
     device: torch.device
     buffer: Node | None = None  # Where it is a real tensor.
-    dense: bool = True
+    order: Order = ()  # Of the axes of `value`, in memory.
     tracked: bool = False  # Any view of it requires a gradient.
     # Set where eager PyTorch may or may not have made a copy: the other memory, and its value at that time.
     twin: tuple[Memory, Node] | None = None
     written: list[Path] = field(default_factory=list)
     scattered: list[Store] = field(default_factory=list)
     began_empty: bool = False
+    # For an argument on the host, what `tolist` gives.
+    as_numbers: Callable[[], Any] | None = None
+    copy_of: Memory | None = None  # Set if it holds the same values in another dtype or layout.
+    viewed: Proxy | None = None  # Set if eager PyTorch has no memory for it, but sees that value as another dtype.
 
     def read(self, path: Path) -> Node:
         if self.twin and self.twin[0].value is not self.twin[1]:
@@ -55,6 +63,8 @@ class Memory:
         return follow(path, self.value)
 
     def write(self, path: Path, value: Node) -> None:
+        if self.as_numbers:
+            raise UnsupportedError("an in-place change of a tensor on the host; move it to the GPU first")
         if self.twin:
             raise UnsupportedError("an in-place change of what may be a view or a copy; clone it first")
         if any(step.op == "take" for step in path):
@@ -98,17 +108,38 @@ class Proxy(torch.Tensor):
 
     memory: Memory
     path: Path
-    order: tuple[int, ...]  # How eager PyTorch would lay out its axes, outermost first.
+    strides: Strides  # Those that it would have in eager PyTorch.
     tracked: bool  # Its `requires_grad`.
+    is_parameter: bool = False
+    attribute: Callable[[str], Any] | None = None  # For an argument, it looks up what a user has stored on that.
     _seen: tuple[Node, Node]
 
     @staticmethod
-    def of(memory: Memory, path: Path, order: tuple[int, ...], tracked: bool) -> Proxy:
-        proxy = torch.Tensor._make_subclass(Proxy, _BLANK)
-        proxy.memory, proxy.path, proxy.order, proxy.tracked = memory, path, order, tracked
+    def of(memory: Memory, path: Path, strides: Strides, tracked: bool) -> Proxy:
+        proxy = _BLANK.as_subclass(Proxy)
+        proxy.memory, proxy.path, proxy.strides, proxy.tracked = memory, path, strides, tracked
         memory.tracked |= tracked
         proxy._seen = (memory.value, follow(path, memory.value))
         return proxy
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return torch.nn.Parameter if self.is_parameter else torch.Tensor
+
+    def __getattr__(self, name: str) -> Any:
+        if self.attribute and is_users_module(sys._getframe(1).f_globals.get("__name__")):
+            return in_tracer(self.attribute, self, name)
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in Proxy.__annotations__:
+            effects.refuse(f"a fused function can't set a tensor's {name}; set it outside the function")
+        vars(self)[name] = value
+
+    def tolist(self) -> Any:
+        if self.memory.as_numbers is None or self.path:
+            effects.refuse("fuse can't trace tolist: it would wait for the GPU; call it outside the function")
+        return in_tracer(self.memory.as_numbers, self)
 
     @property
     def node(self) -> Node:
@@ -167,6 +198,11 @@ class Proxy(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise RuntimeError("a value from inside a fused function was used after the function returned")
+
+
+@spelled_by
+def in_tracer(function: Callable[..., Any], proxy: Proxy, *args: Any) -> Any:
+    """The tracer calls ``function(*args)``, while it is itself switched off, so that real tensors can be read."""
 
 
 _BLANK = torch.empty(0, device="meta")

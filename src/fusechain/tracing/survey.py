@@ -7,6 +7,8 @@ import dis
 import functools
 import importlib.util
 import inspect
+import itertools
+import re
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -14,6 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..graph import tree
+from ..graph.chain import UnsupportedError
 from ..graph.code import Code
 
 _TRUSTED = {"torch", "fusechain", "numpy", *sys.stdlib_module_names}
@@ -21,6 +25,8 @@ _NAMESPACES = (types.ModuleType, type)
 CALLABLES = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, property, *_NAMESPACES)
 _FIXED = (type(None), int, float, str, torch.dtype, torch.Tensor, *CALLABLES)
 _NEVER_TRACED = {"__repr__", "__del__", "__annotate_func__"}
+_COMPARISONS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
+_NUMPY = sys.modules.get("numpy", sys)  # PyTorch has imported it, if it is installed.
 _GENERATED = {"__init__", "__eq__", "__hash__", "__setattr__", "__delattr__"}
 
 
@@ -40,20 +46,11 @@ def is_users(value: Any) -> bool:
         module = value.__globals__.get("__name__")
     else:
         module = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
-    return module == "__main__" or (module or "").partition(".")[0] not in _TRUSTED
+    return is_users_module(module)
 
 
-def parts(value: Any) -> list[Any]:
-    """What a container or a dataclass holds."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if isinstance(value, dict):
-        return [*value, *value.values()]
-    return list(value) if isinstance(value, tuple | list | frozenset | set) else []
-
-
-def is_mutable(value: Any) -> bool:
-    return isinstance(value, list | dict | set) or any(map(is_mutable, parts(value)))
+def is_users_module(name: str | None) -> bool:
+    return name == "__main__" or (name or "").partition(".")[0] not in _TRUSTED
 
 
 class Reference(NamedTuple):
@@ -85,6 +82,10 @@ class Survey:
         self.references: dict[tuple[int, str], Reference] = {}
         self.names = {"forward"}  # PyTorch calls it.
         self.has_user_code = False
+        self.asks_identity = False  # Whether it may ask if two tensors are the same object.
+        self.queries: dict[Any, None] = {}  # PyTorch's functions that tell a mode or a setting.
+        self._assigned: list[Reference] = []
+        self._attribute_names: set[str] = set()  # Those that are assigned or deleted.
         self._called = inspect.unwrap(values[0])
         while isinstance(self._called, functools.partial):
             self._called = inspect.unwrap(self._called.func)
@@ -96,6 +97,17 @@ class Survey:
                 self._visit(plain_function(self._waiting.pop()))
             self._read_attributes()
 
+    @property
+    def objects(self) -> list[Any]:
+        return [reference.value for reference in self.references.values()]
+
+    def assignable(self) -> Iterator[Reference]:
+        """The globals, closure variables and attributes of the user's own objects that the code may assign."""
+        yield from self._assigned
+        for holder in self._seen.values():
+            if isinstance(holder, (types.FunctionType, *_NAMESPACES)) and is_users(holder):
+                yield from (Reference(holder, key, f"{holder.__name__}.{key}") for key in self._attribute_names)
+
     def _add(self, holder: Any, key: str, label: str) -> Any:
         return self.references.setdefault((id(holder), key), Reference(holder, key, label)).value
 
@@ -103,6 +115,8 @@ class Survey:
         if id(value) in self._seen or isinstance(value, torch.Tensor):
             return
         self._seen[id(value)] = value
+        if isinstance(value, types.FunctionType | types.BuiltinFunctionType) and _is_query(value):
+            self.queries[value] = None
         if isinstance(value, str):
             self.names.add(value)
         elif isinstance(value, types.BuiltinFunctionType):
@@ -122,7 +136,7 @@ class Survey:
             owners = filter(is_users, value.__mro__ if isinstance(value, type) else [value])
             self._attributes += [(value, *item) for owner in owners for item in vars(owner).items()]
         else:
-            self._waiting += [type(value), *parts(value)]
+            self._waiting += [type(value), *tree.contents(value)]
 
     def _read_attributes(self) -> None:
         for holder, key, item in self._attributes:
@@ -148,20 +162,63 @@ class Survey:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
         for code in _codes(function.__code__):
             self.names |= {*code.co_names, *(item for item in code.co_consts if isinstance(item, str))}
+            self._read_statements(code, function, cells)
             self._waiting += _imports(code, function.__globals__.get("__package__"))
             for is_global, name, *attributes in dict.fromkeys(_loads(code)):
                 if name in (function.__globals__ if is_global else cells):
                     place = (function.__globals__, name) if is_global else (cells[name], "cell_contents")
                     self._read_path(place, name, attributes, function.__name__)
 
+    def _read_statements(self, code: types.CodeType, function: types.FunctionType, cells: dict[str, Any]) -> None:
+        instructions = _instructions(code)
+        if "setattr" in code.co_names:
+            self._attribute_names |= {item for item in code.co_consts if isinstance(item, str)}
+        for before, instruction in itertools.pairwise(instructions):
+            action, _, place = instruction.opname.partition("_")
+            name = instruction.argval
+            if action in ("STORE", "DELETE") and place == "ATTR":
+                self._attribute_names.add(name)
+            elif action in ("STORE", "DELETE") and (place == "GLOBAL" or (place == "DEREF" and name in cells)):
+                holder = (function.__globals__, name) if place == "GLOBAL" else (cells[name], "cell_contents")
+                self._assigned.append(Reference(holder[0], holder[1], name))
+            elif instruction.opname == "IS_OP":
+                self.asks_identity |= before.opname != "LOAD_CONST"
+        self.asks_identity |= not {"id", "is_", "is_not", "set"}.isdisjoint(code.co_names)
+        # No stand-in can answer `type(x)` as a tensor does. This looks for the few instructions of such a test.
+        for start, instruction in enumerate(instructions):
+            if instruction.argval == "type" and instruction.opname == "LOAD_GLOBAL":
+                following = instructions[start : start + 12]
+                test = next((n for n, item in enumerate(following) if item.opname in _COMPARISONS), 0)
+                if any(item.argval in ("Tensor", "Parameter") for item in following[:test]):
+                    raise UnsupportedError(f"{function.__name__} tests a tensor's type(); use isinstance")
+
     def _read_path(self, place: tuple[Any, str], name: str, attributes: list[str], reader: str) -> None:
         value = self._add(*place, f"{name}, which {reader} uses,")
         for attribute in attributes:
-            if not (isinstance(value, CALLABLES) and hasattr(value, attribute) and is_users(value)):
+            name, is_own = f"{name}.{attribute}", isinstance(value, CALLABLES) and is_users(value)
+            if not ((is_own or _is_pytorchs_namespace(value) or value is _NUMPY) and hasattr(value, attribute)):
                 break
-            name = f"{name}.{attribute}"
-            value = self._add(value, attribute, f"{name}, which {reader} uses,")
+            found = getattr(value, attribute)
+            # In PyTorch, a setting may change, and a function may be replaced by another.
+            is_setting = isinstance(found, bool | int | float | str | types.FunctionType | types.BuiltinFunctionType)
+            value = self._add(value, attribute, f"{name}, which {reader} uses,") if is_own or is_setting else found
+        # NumPy's generators are compiled code, whose calls no profiler sees.
+        if str(getattr(value, "__name__" if isinstance(value, types.ModuleType) else "__module__", "")).startswith(
+            "numpy.random"
+        ):
+            raise UnsupportedError(f"{reader} uses {name}, which would draw only once; draw outside the function")
         self._waiting.append(value)
+
+
+def _is_pytorchs_namespace(value: Any) -> bool:
+    if isinstance(value, types.ModuleType):
+        return value.__name__.partition(".")[0] == "torch"
+    return type(value).__module__.startswith("torch.backends")
+
+
+def _is_query(function: Any) -> bool:
+    is_pytorchs = (function.__module__ or "").partition(".")[0] == "torch"
+    return is_pytorchs and bool(re.fullmatch(r"(is|are|get|current)_\w+|\w+_enabled|initial_seed", function.__name__))
 
 
 def _is_special_method(holder: Any, key: str, item: Any) -> bool:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from ..graph import expr, sizes
-from ..graph.chain import Chain, Node, Store, UnsupportedError, buffer, rewrite, topological
+from ..graph import expr, sizes, tree
+from ..graph.chain import Chain, Node, UnsupportedError, rewrite, topological
 from ..graph.code import Code
 from ..graph.expr import Expr, Size
-from . import captured, numbers
+from ..graph.tree import leaves, map_leaves
+from . import captured, effects
 from .arguments import Arguments, Operand, same_view
-from .proxy import UNREADABLE, Proxy, follow
+from .proxy import UNREADABLE
+from .results import Results
+from .survey import Survey
 from .tracer import Tracer
 
 # The names that a plan's own text uses.
@@ -36,27 +38,9 @@ class Trace:
     values: dict[Expr, Any]  # The symbols in the traced call.
     result: Any  # What the function returned, with each tensor as a view of a buffer.
     eager_traffic: tuple[int, ...]
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, list | tuple):
-        parts = [map_leaves(function, part) for part in tree]
-        return tree._make(parts) if hasattr(tree, "_make") else (list if isinstance(tree, list) else tuple)(parts)
-    if isinstance(tree, dict):
-        return {key: map_leaves(function, part) for key, part in tree.items()}
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Node | Expr) and not captured.is_constant(tree):
-        return replace(tree, **{f.name: map_leaves(function, getattr(tree, f.name)) for f in dataclasses.fields(tree)})
-    return function(tree)
-
-
-def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(lambda leaf: found.append(leaf) or leaf, tree)  # type: ignore[func-returns-value]
-    return found
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+    # The buffers that eager PyTorch would keep for its backward, and those of which it would keep a converted copy.
+    saved: frozenset[Node]
+    saved_as_copy: frozenset[Node]
 
 
 def trace(
@@ -75,25 +59,38 @@ def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments
     known = sizes.Sizes()
     token = sizes.ACTIVE.set(known)
     try:
+        name, given = getattr(function, "__name__", "chain"), [function, *args, *kwargs.values()]
+        survey = arguments.survey = Survey(given)
         args, kwargs = _stand_ins(function, args, kwargs, arguments)
         arguments.doubt_widths()
-        survey = arguments.require_captured(function)
-        with Tracer(arguments.device) as tracer:
+        arguments.require_captured(survey)
+        variables: set[str] = set()
+        with effects.refused(name, survey, [*args, *kwargs.values()], variables), Tracer(arguments.device) as tracer:
             returned = function(*args, **kwargs)
         if survey.has_user_code:
-            survey = arguments.require_captured(function)  # The call may have imported modules.
-        # The named operations take their dtypes from their floating operands.
-        is_named = not survey.has_user_code and str(function.__module__).startswith("fusechain.")
-        has_floats = any(operand.node.dtype.is_floating_point for operand in arguments.operands)
-        modes = survey.names if is_named and has_floats else {*survey.names, "get_default_dtype"}
-        for condition in captured.mode_conditions(arguments.code, modes):
+            arguments.require_captured(survey := Survey(given))  # The call may have imported modules.
+        for condition in _mode_conditions(function, survey, variables, arguments, tracer):
             arguments.require(condition)
-        if tracer.reads_autocast:
-            enabled = torch.is_autocast_enabled
-            arguments.require(f"{arguments.code.constant(enabled)}('cuda') is {enabled('cuda')}")
-        return _finish(getattr(function, "__name__", "chain"), returned, arguments, tracer, known)
+        return _finish(name, returned, arguments, tracer, known)
     finally:
         sizes.ACTIVE.reset(token)
+
+
+def _mode_conditions(
+    function: Any, survey: Survey, variables: set[str], arguments: Arguments, tracer: Tracer
+) -> Iterator[str]:
+    code, kind = arguments.code, arguments.device.type
+    # The named operations take their dtypes from their floating operands.
+    is_named = not survey.has_user_code and str(function.__module__).startswith("fusechain.")
+    has_floats = any(operand.node.dtype.is_floating_point for operand in arguments.operands)
+    modes = survey.names if is_named and has_floats else {*survey.names, "get_default_dtype"}
+    yield from captured.mode_conditions(code, modes)
+    yield from captured.query_conditions(code, survey)
+    yield from captured.environment_conditions(code, variables)
+    if tracer.reads_autocast:
+        yield f"{code.constant(torch.is_autocast_enabled)}({kind!r}) is {torch.is_autocast_enabled(kind)}"
+    if "requires_grad" in survey.names:
+        yield from (f"{x.variable}.requires_grad is {x.tensor.requires_grad}" for x in arguments.operands)
 
 
 def _stand_ins(
@@ -120,40 +117,19 @@ def _stand_ins(
         # A default is a run-time value too, so that giving another one later compiles nothing.
         if type(default) is float:
             new_kwargs[name] = arguments.number(default, repr(default), name)
-        elif not (captured.is_choice(default) or type(default) in (int, str)):
+        elif not (tree.is_singleton(default) or type(default) in (int, str)):
             new_kwargs[name] = arguments.visit(default, code.constant(default), name)
     return new_args, new_kwargs
 
 
 def _finish(name: str, returned: Any, arguments: Arguments, tracer: Tracer, known: sizes.Sizes) -> Trace:
-    inputs = tuple(operand.node for operand in arguments.operands)
-    stores: list[Store] = []
-    outputs: dict[Any, Node] = {}
-
-    def settle(leaf: Any) -> Any:
-        if not isinstance(leaf, Proxy):
-            if isinstance(leaf, torch.Tensor):
-                raise UnsupportedError(f"{name} returns a tensor that isn't an argument, or computed from one")
-            return numbers.unwrap(leaf)
-        if leaf.dtype.is_complex:
-            raise UnsupportedError(f"{name} returns a complex tensor; return torch.view_as_real of it")
-        memory = leaf.memory
-        if memory.buffer is not None:
-            if memory.buffer not in inputs:
-                outputs[memory] = memory.buffer
-            return follow(leaf.path, memory.buffer)
-        if id(leaf) not in outputs:
-            outputs[id(leaf)] = buffer("out", leaf.node.shape, leaf.dtype, leaf.order)
-            stores.append(Store(outputs[id(leaf)], leaf.node))
-        return outputs[id(leaf)]
-
-    result = map_leaves(settle, returned)
-    stores += [
-        store for memory in tracer.changed if memory.buffer in inputs or memory in outputs for store in memory.stores()
-    ]
+    results = Results(name, returned, {operand.node for operand in arguments.operands}, arguments.device)
+    result, stores = results.tree, results.stores
+    stores += [store for memory in tracer.changed if results.is_visible(memory) for store in memory.stores()]
     for width in known.widths:
         known.pin_widths(width)
-    chain = Chain(name, (), inputs, tuple(outputs.values()), tuple(stores))
+    operands = arguments.on_device(topological(node for store in stores for node in (store.target, store.value)))
+    chain = Chain(name, (), tuple(operand.node for operand in operands), results.outputs, tuple(stores))
     nodes = topological([*chain.nodes(), *(leaf for leaf in leaves(result) if isinstance(leaf, Node))])
     if any(node.op == UNREADABLE for node in nodes):
         raise UnsupportedError(f"{name} reads a tensor after an indexed write to it")
@@ -161,14 +137,17 @@ def _finish(name: str, returned: Any, arguments: Arguments, tracer: Tracer, know
         nodes, lambda _, node: replace(node, shape=known.resolve(node.shape), attrs=known.resolve(node.attrs))
     )
     used = set(expr.symbols(tuple((node.shape, node.attrs) for node in new.values())))
+    copies = topological(tracer.saved, lambda memory: filter(None, [memory.copy_of]))
     return Trace(
         chain=replace(chain.mapped(new), symbols=tuple(symbol for symbol in known.hints if symbol in used)),
         code=arguments.code,
-        operands=tuple(replace(operand, node=new[operand.node]) for operand in arguments.operands),
+        operands=tuple(replace(operand, node=new[operand.node]) for operand in operands),
         numbers=tuple((source, known.resolve(symbol)) for source, symbol in arguments.numbers),
         names=arguments.names,
         guards=tuple(dict.fromkeys(g for g in known.resolve(tuple(known.guards)) if isinstance(g, Expr))),
         values=known.hints,
         result=map_leaves(lambda leaf: new[leaf] if isinstance(leaf, Node) else known.resolve(leaf), result),
         eager_traffic=known.hint(tuple(tracer.eager_traffic)),
+        saved=frozenset(new[x] for memory in tracer.saved for x in results.buffers_of(memory) if x in new),
+        saved_as_copy=frozenset(new[x] for memory in copies for x in results.buffers_of(memory) if x in new),
     )

@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..graph import expr, sizes
-from ..graph.chain import Node, Store, UnsupportedError
+from ..graph import expr, sizes, strides
+from ..graph.chain import Node, Store, UnsupportedError, topological
 from ..graph.expr import Size
+from ..graph.strides import Order, Strides
+from ..graph.tree import leaves, map_leaves
 from ..steps import SPELLINGS, Spelling, casts, views
-from ..steps.step import elements
-from . import numbers
-from .proxy import Memory, Path, Proxy, path_between
+from ..steps.arithmetic import where
+from ..steps.step import elements, keep_for_backward
+from . import eager, effects, numbers
+from .proxy import Memory, Path, Proxy, in_tracer, path_between
 
 MAX_STEPS = 2000  # Of those that eager PyTorch would launch a kernel for. A transformer block has fewer than 100.
 
@@ -31,48 +34,73 @@ class Tracer(TorchFunctionMode):
         self.grad_mode = torch.is_grad_enabled()
         self.changed: dict[Memory, None] = {}
         self.reads_autocast = False
+        self.saved: set[Memory] = set()  # What eager PyTorch would keep for its backward.
         self.eager_traffic: list[Size] = []  # The bytes that each of eager PyTorch's kernels would move.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return self._call(func, args, dict(kwargs or {}))
-        except UnsupportedError as error:
-            raise UnsupportedError(f"fuse can't trace {_name(func)}{_user_line()}: {error}") from None
+        with effects.unwatched():
+            try:
+                return args[0](*args[2:]) if func is in_tracer else self._call(func, args, dict(kwargs or {}))
+            except UnsupportedError as error:
+                what = "this" if func is in_tracer else _name(func)
+                effects.refuse(f"fuse can't trace {what}{_user_line()}: {error}")
+            except Exception as error:
+                if func is not in_tracer:
+                    effects.note_error(error)
+                raise
 
     def _call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        proxies: list[Proxy] = []
+        if func is keep_for_backward:
+            return self.saved.add(*(proxy.memory for proxy in _proxies(args)))
         spelling = SPELLINGS.get(func)
         if spelling is None:
-            _convert((args, tuple(kwargs.values())), proxies)
-            if proxies or isinstance(result := func(*args, **kwargs), torch.Tensor):
+            if _proxies((args, kwargs)) or isinstance(result := func(*args, **kwargs), torch.Tensor):
                 raise UnsupportedError("it isn't a row operation that fuse knows; call it outside the function")
             return result
         if func is torch.Tensor.to:
             args = tuple(torch.device(item) if isinstance(item, str) else item for item in args)
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
+        names_device = kwargs.get("device") is not None or any(type(item) is torch.device for item in args)
+        args = tuple(item for item in args if self._matters("", item))
+        kwargs = {key: item for key, item in kwargs.items() if self._matters(key, item)}
+        call = (args, dict(kwargs))
         destination = args[0] if spelling.kind == "update" or kwargs.pop("inplace", False) else kwargs.pop("out", None)
         if "on_host" in (getattr(spelling.build, "__kwdefaults__", None) or ()):
-            kwargs["on_host"] = kwargs.get("device") is None and not any(type(a) is torch.device for a in args)
-        kwargs = {_SYNONYMS.get(key, key): item for key, item in kwargs.items() if self._matters(key, item)}
-        operands = _convert(tuple(item for item in args if self._matters("", item)), proxies)
-        options = {key: _convert(item, proxies) for key, item in kwargs.items()}
-        if spelling.autocasts and destination is None:
-            operands = self._autocast(operands)
-        try:
-            result = spelling.build(*operands, **options)
-        except TypeError:
-            _check_signature(spelling, operands, options)
-            raise
+            kwargs["on_host"] = not names_device
+        proxies = _proxies((args, kwargs))
+        given = map_leaves(_unwrapped, (args, {_SYNONYMS.get(key, key): item for key, item in kwargs.items()}))
+        result, orders = _build(spelling, *given), None
         if isinstance(result, Store):
-            path = path_between(operands[0], result.target, (*views.VIEWS, "take"))
-            return self._write(args[0], path or (), result, proxies)
+            path = path_between(given[0][0], result.target, (*views.VIEWS, "take"))
+            self._write(args[0], path or (), result, proxies)
+            return args[0] if func.__name__.endswith("copy_") else None
+        if spelling.probe and proxies and not (spelling.kind == "maybe view" and result is proxies[0].node):
+            probe = func if spelling.probe is True else spelling.probe
+            result, orders = self._as_in_eager(result, spelling, given, probe, call, destination is not None)
         if destination is not None:
-            if not torch.can_cast(result.dtype, destination.dtype):
-                raise RuntimeError(f"a result of {result.dtype} can't be written to a tensor of {destination.dtype}")
+            if result.dtype == torch.bool and destination.tracked and torch.is_grad_enabled():
+                raise UnsupportedError("a truth value written over a value that has a gradient")
             self._write(destination, (), Store(destination.node, casts.cast(result, destination.dtype)), proxies)
             return destination
-        return _map_nodes(lambda node: self._proxy(node, spelling, proxies), result)
+        places = iter(orders or ())
+        return map_leaves(lambda node: self._proxy(node, spelling, proxies, next(places, None), names_device), result)
+
+    def _as_in_eager(
+        self, result: Any, spelling: Spelling, given: Any, probe: Callable[..., Any], call: Any, is_in_place: bool
+    ) -> tuple[Any, list[Order]]:
+        """Raise what PyTorch would raise. Returns the result in PyTorch's dtypes, and the order of each one's axes."""
+        has_halves = any(proxy.dtype in (torch.float16, torch.bfloat16) for proxy in _proxies(call))
+        may_autocast = has_halves and spelling.kind == "new" and self.device.type != "meta"
+        self.reads_autocast |= may_autocast
+        is_autocast = may_autocast and torch.is_autocast_enabled(self.device.type)
+        answer = eager.ask(probe, call, self.device, is_autocast=is_autocast)
+        self.saved.update(answer.saved)
+        if is_autocast and not is_in_place and _dtypes(result) != answer.dtypes:
+            result = _build(spelling, *map_leaves(_widened, given))
+        if not is_in_place and _dtypes(result) != answer.dtypes:
+            raise UnsupportedError(f"this form of the call, which gives {answer.dtypes[0]} in PyTorch")
+        return result, answer.orders
 
     @property
     def _is_paused(self) -> bool:
@@ -86,13 +114,6 @@ class Tracer(TorchFunctionMode):
                 raise UnsupportedError(f"a tensor on {device}, while the operands are on {self.device}")
             return False
         return key not in _IRRELEVANT or item is not _IRRELEVANT[key]
-
-    def _autocast(self, operands: tuple[Any, ...]) -> tuple[Any, ...]:
-        def widen(node: Node) -> Node:
-            self.reads_autocast |= node.dtype != casts.wide(node.dtype)
-            return casts.cast(node, casts.wide(node.dtype)) if torch.is_autocast_enabled("cuda") else node
-
-        return _map_nodes(widen, operands)
 
     def _count(self, result: Node, operands: list[Proxy]) -> None:
         if len(self.eager_traffic) == MAX_STEPS:
@@ -112,51 +133,88 @@ class Tracer(TorchFunctionMode):
         is_hidden = self._is_paused or any(step.op == "detach" for step in proxy.path)
         if self.grad_mode and is_hidden and (tracked or memory.tracked):
             raise UnsupportedError("a value with a gradient is changed in place behind autograd's back; make a new one")
-        memory.write(proxy.path + path, casts.detach(store.value) if self._is_paused else store.value)
+        value = store.value
+        if value is not store.target and any(value is operand.node for operand in operands):
+            value = casts.clone(value)  # A result needs a node of its own, at which its gradient can be observed.
+        if tracked and proxy.tracked and not _has_gradient(value, store.target):
+            value = where(casts.as_node(False, torch.bool), store.target, value)  # It still has one, of zero.
+        memory.write(proxy.path + path, casts.detach(value) if self._is_paused else value)
         proxy.tracked |= tracked
         memory.tracked |= tracked
         self.changed[memory] = None
         self._count(store.value, operands[1:])
 
-    def _proxy(self, node: Node, spelling: Spelling, operands: list[Proxy]) -> Proxy:
+    def _proxy(self, node: Node, spelling: Spelling, operands: list[Proxy], order: Order | None, moves: bool) -> Proxy:
         tracked = torch.is_grad_enabled() and any(operand.tracked for operand in operands)
         tracked &= (node.dtype.is_floating_point or node.dtype.is_complex) and node.op != "detach"
-        twin = None
-        if spelling.kind != "new":
+        tracked &= spelling.kind != "factory"
+        memory = Memory(node, self.device)
+        if spelling.kind in ("view", "maybe view") and not (moves and operands[0].device != self.device):
             source = operands[0]
-            is_itself = node is source.node or (node.op == "copy" and node.attrs[0] and _is_contiguous(source))
-            if is_itself and not (self._is_paused and spelling.kind == "view"):
-                return source
-            path = path_between(source.node, casts.detach(node) if self._is_paused else node)
-            if path and (spelling.kind == "view" or _is_contiguous(source) or _only_splits(node)):
-                return Proxy.of(source.memory, source.path + path, _view_order(source.order, path), tracked)
-            if node.op in ("reshape", "copy") or (spelling.kind == "view" and node.op != "take"):
-                twin = (source.memory, source.memory.value)
-        if twin is None and node.op != "empty":
+            if (view := self._view(node, spelling, source, tracked)) is not None:
+                return view
+            memory.copy_of = source.memory if node.op != "take" else None
+            is_part = source.dtype.is_complex and not spelling.probe and node.op != "reshape"  # Such as `real`.
+            if (spelling.kind == "view" or is_part) and node.op != "take":
+                memory.viewed, order = source, source.strides.order if node.ndim == source.ndim else None
+            if memory.viewed is not None or node.op == "reshape" or (node.op == "copy" and node.attrs[0]):
+                memory.twin = (source.memory, source.memory.value)
+        elif any(node is operand.node for operand in operands):
+            memory.value = casts.clone(node)
+        if memory.twin is None and node.op != "empty":
             self._count(node, operands)
-        value = casts.detach(node) if self._is_paused and operands and node.op != "empty" else node
-        order = _result_order(node, [] if spelling.contiguous else operands)
-        return Proxy.of(Memory(value, self.device, twin=twin), (), order, tracked)
+        if self._is_paused and operands and node.op != "empty":
+            memory.value = casts.detach(node)
+        layout = strides.dense(node.shape, order)
+        memory.order = layout.order
+        return Proxy.of(memory, (), layout, tracked)
+
+    def _view(self, node: Node, spelling: Spelling, source: Proxy, tracked: bool) -> Proxy | None:
+        """The result, if it certainly shares the memory of `source`."""
+        known = sizes.current()
+        resolve = known.resolve
+        is_packed = node.op == "copy" and node.attrs[0] and node.operands[0] is source.node
+        if spelling.kind == "maybe view" and (
+            node is source.node
+            or (is_packed and strides.is_contiguous(resolve(node.shape), Strides(*resolve(source.strides))))
+        ):
+            return source
+        if node is source.node:  # PyTorch makes a new view, which has a gradient of its own.
+            node = Node("reshape", (node,), node.shape, node.dtype)
+        path, layout = path_between(source.node, casts.detach(node) if self._is_paused else node), source.strides
+        for step in path or ():
+            found = strides.of_view(step, layout, resolve)
+            if found is None and spelling.kind == "maybe view":
+                return None
+            if found is None and strides.of_view(step, layout, known.hint) is None:
+                raise RuntimeError("this view needs other strides than the tensor has; use reshape")
+            layout = found or strides.dense(step.shape)
+        return Proxy.of(source.memory, source.path + path, layout, tracked) if path else None
 
 
-def _convert(item: Any, proxies: list[Proxy]) -> Any:
-    if isinstance(item, Proxy):
-        proxies.append(item)
-        return item.node
-    if isinstance(item, torch.Tensor):
+def _proxies(tree: Any) -> list[Proxy]:
+    tensors = [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+    if not all(isinstance(tensor, Proxy) for tensor in tensors):
         raise UnsupportedError("it uses a tensor that isn't an argument of the fused function; pass it as one")
-    if isinstance(item, list | tuple):
-        return (list if isinstance(item, list) else tuple)(_convert(part, proxies) for part in item)
-    if isinstance(item, slice):
-        return slice(*_convert((item.start, item.stop, item.step), proxies))
-    return numbers.unwrap(item)
+    return tensors  # type: ignore[return-value]
 
 
-def _map_nodes(function: Callable[[Node], Any], item: Any) -> Any:
-    if isinstance(item, list | tuple):
-        parts = [_map_nodes(function, part) for part in item]
-        return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
-    return function(item) if isinstance(item, Node) else item
+def _unwrapped(leaf: Any) -> Any:
+    if isinstance(leaf, slice):
+        return slice(*map(_unwrapped, (leaf.start, leaf.stop, leaf.step)))
+    return leaf.node if isinstance(leaf, Proxy) else numbers.unwrap(leaf)
+
+
+def _has_gradient(value: Node, source: Node) -> bool:
+    return source in topological([value], lambda node: node.operands if node.dtype.is_floating_point else ())
+
+
+def _widened(leaf: Any) -> Any:
+    return casts.cast(leaf, casts.wide(leaf.dtype)) if isinstance(leaf, Node) else leaf
+
+
+def _dtypes(result: Any) -> list[torch.dtype]:
+    return [node.dtype for node in leaves(result)]
 
 
 def _bytes(node: Node) -> Size:
@@ -167,48 +225,15 @@ def _hinted_bytes(node: Node) -> int:
     return sizes.current().hint(_bytes(node))
 
 
-def _is_contiguous(proxy: Proxy) -> bool:
-    in_order = proxy.order == tuple(range(proxy.ndim))
-    return in_order and proxy.memory.dense and all(step.op in ("reshape", "detach") for step in proxy.path)
-
-
-def _only_splits(reshaped: Node) -> bool:
-    """Whether each new axis lies within one old axis. Such a reshape never copies."""
-    known = sizes.current()
-    old, new = (
-        {known.resolve(expr.product(*node.shape[:stop])) for stop in range(node.ndim + 1)}
-        for node in (reshaped.operands[0], reshaped)
-    )
-    return old <= new
-
-
-def _view_order(order: tuple[int, ...], path: Path) -> tuple[int, ...]:
-    for step in path:
-        if step.op == "permute":
-            order = tuple(step.attrs.index(axis) for axis in order)
-        elif step.op in ("reshape", "expand"):
-            # A change to the last axes alone leaves the order of those before them.
-            moved = max((place + 1 for place, axis in enumerate(order) if axis != place), default=0)
-            old, new = (sizes.current().resolve(node.shape[:moved]) for node in (step.operands[0], step))
-            order = (*order[:moved], *range(moved, step.ndim)) if old == new else tuple(range(step.ndim))
-    return order
-
-
-def _result_order(node: Node, operands: list[Proxy]) -> tuple[int, ...]:
-    """A pointwise result is laid out like its first operand of full size. All others are contiguous."""
-    if node.op not in ("cat", "take", "reshape") and not (node.op == "copy" and node.attrs[0]):
-        known = sizes.current()
-        for operand in operands:
-            if known.resolve(operand.node.shape) == known.resolve(node.shape):
-                return operand.order
-    return tuple(range(node.ndim))
-
-
-def _check_signature(spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _build(spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
-        inspect.signature(spelling.build).bind(*args, **kwargs)
-    except TypeError as error:
-        raise UnsupportedError(f"this form of the call ({error})") from None
+        return spelling.build(*args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(spelling.build).bind(*args, **kwargs)
+        except TypeError as error:
+            raise UnsupportedError(f"this form of the call ({error})") from None
+        raise
 
 
 def _name(func: Any) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import fusechain as fc
-from fusechain.bench.case import COMPILE, EAGER, LIGER, OURS, Size
+from fusechain.bench.case import COMPILE, EAGER, LIGER, OURS, Size, allow_recompiles
 from fusechain.bench.inputs import Draw
 from fusechain.bench.peers import load
 from fusechain.bench.record import ModelRow
@@ -86,7 +85,7 @@ def speed_up(contender: str) -> Callable[[nn.Module], Any]:
 
 def _compile_blocks(model: nn.Module) -> None:
     # With a cache, each layer compiles anew for its index.
-    import_module("torch._dynamo").config.recompile_limit = 64
+    allow_recompiles()
     for blocks in model.children():
         if isinstance(blocks, nn.ModuleList):
             for block in blocks:

@@ -1,0 +1,89 @@
+"""Nested values: tuples, lists, dicts and dataclasses. Every walk over arguments or results goes through `branch`."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .chain import Node
+from .expr import Expr
+
+_SINGLETONS = (type(None), type(Ellipsis), bool, enum.Enum, torch.dtype, torch.memory_format)
+
+
+class Branch(NamedTuple):
+    """One level of a nested value."""
+
+    kind: Any
+    keys: Sequence[Any]  # Positions, a dict's keys, or the names of a record's fields.
+    items: list[Any]
+    is_record: bool = False  # A dataclass or a named tuple.
+
+    def rebuild(self, items: Sequence[Any]) -> Any:
+        if self.is_record:
+            return self.kind(**dict(zip(self.keys, items)))
+        return self.kind(zip(self.keys, items)) if issubclass(self.kind, dict) else self.kind(items)
+
+
+def branch(value: Any) -> Branch | None:
+    """None for a leaf. Any subclass of a container that isn't a record is rebuilt as the plain container."""
+    kind = type(value)
+    if dataclasses.is_dataclass(kind) and kind not in (Node, Expr):
+        names = [field.name for field in dataclasses.fields(value)]
+        return Branch(kind, names, [getattr(value, name) for name in names], is_record=True)
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return Branch(kind, value._fields, list(value), is_record=True)
+    if issubclass(kind, tuple | list):
+        return Branch(list if issubclass(kind, list) else tuple, range(len(value)), list(value))
+    return Branch(dict, list(value), list(value.values())) if issubclass(kind, dict) else None
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A frozen dataclass of constants, such as a quantised format, is one leaf."""
+    if (found := branch(tree)) is None or (is_frozen(tree) and is_constant(tree)):
+        return function(tree)
+    return found.rebuild([map_leaves(function, item) for item in found.items])
+
+
+def leaves(tree: Any) -> list[Any]:
+    if (found := branch(tree)) is None or (is_frozen(tree) and is_constant(tree)):
+        return [tree]
+    return [leaf for item in found.items for leaf in leaves(item)]
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def contents(value: Any) -> list[Any]:
+    """All that a container holds, with a dict's keys and a set's members."""
+    if isinstance(value, set | frozenset):
+        return list(value)
+    found = branch(value)
+    return [] if found is None else [*(found.keys if found.kind is dict else ()), *found.items]
+
+
+def is_singleton(value: Any) -> bool:
+    return isinstance(value, _SINGLETONS)
+
+
+def is_frozen(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value)) and value.__dataclass_params__.frozen
+
+
+def is_constant(value: Any) -> bool:
+    """Whether it is plain data throughout, which a guard can compare by value."""
+    if isinstance(value, Node | Expr):
+        return False
+    if isinstance(value, tuple | list | frozenset | set | dict) or is_frozen(value):
+        return all(map(is_constant, contents(value)))
+    return is_singleton(value) or isinstance(value, numbers.Number | str | slice | range | torch.device)
+
+
+def is_mutable(value: Any) -> bool:
+    return isinstance(value, list | dict | set) or any(map(is_mutable, contents(value)))

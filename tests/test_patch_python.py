@@ -1,0 +1,272 @@
+"""A patched model does what its Python says, also where Dynamo would read that otherwise, or miss a change."""
+
+import contextlib
+import copy
+import gc
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from models import Block, residual, rows
+from support import DEVICE, FP32, randn
+from torch import nn
+
+import fusechain as fc
+
+
+def close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        y = h * 2
+        y += 1
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+class Counting(torch.autograd.Function):
+    gain = 1.0
+
+    @staticmethod
+    def forward(ctx, h):
+        return h.view_as(h)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        Counting.gain += 1
+        return gradient * Counting.gain
+
+
+def has_a_custom_function(self, x):
+    return Twice.apply(residual(self, x)) * x + 1
+
+
+def has_a_backward_with_state(self, x):
+    return Counting.apply(residual(self, x)) * x + 1
+
+
+def registers_a_hook(self, x):
+    self.h = self.linear(x) * 2 + 1
+    self.h.register_hook(lambda gradient: gradient * 3)
+    self.h.retain_grad()
+    return normed(self, self.h)
+
+
+def normed(self, h):
+    return self.norm(h) + h
+
+
+def catches_an_error(self, x):
+    y = residual(self, x)
+    try:
+        return y + torch.linalg.cholesky(-torch.eye(32, device=x.device))[0]
+    except RuntimeError:
+        return y * 2 + 1
+
+
+def solved(x):
+    with contextlib.suppress(RuntimeError):
+        return torch.linalg.inv(torch.zeros(32, 32, device=x.device))[0]
+    return 2
+
+
+def calls_what_catches_an_error(self, x):
+    return residual(self, x) * solved(x)
+
+
+def uses_numpy(self, x):
+    table = torch.from_numpy(np.linspace(0, 1, 32)).to(x.device)
+    return residual(self, x) * table + np.float32(3) / 7
+
+
+def asks_if_it_is_compiled(self, x):
+    return residual(self, x) * (2 if torch.compiler.is_compiling() or torch.compiler.is_dynamo_compiling() else 3)
+
+
+def changes_an_alias(alias):
+    def body(self, x):
+        h = residual(self, x) * 2
+        k = alias(h)
+        k += 1
+        first = h * 3 + k
+        h *= 2
+        return first * k + h
+
+    return body
+
+
+ALIASES = {
+    "dropout": lambda h: torch.dropout(h, 0.1, False),
+    "feature dropout": lambda h: F.dropout1d(h, 0.1, False),
+    "alpha dropout": lambda h: F.alpha_dropout(h, 0.1, False),
+    "conj": lambda h: h.conj(),
+    "einsum": lambda h: torch.einsum("abc->abc", h),
+    "as_tensor": lambda h: torch.as_tensor(h),
+}
+BODIES = {
+    body.__name__: body
+    for body in (
+        *(has_a_custom_function, has_a_backward_with_state, registers_a_hook, catches_an_error),
+        *(calls_what_catches_an_error, uses_numpy, asks_if_it_is_compiled),
+    )
+}
+
+
+def steps(call, model, x):
+    Counting.gain, found = 1.0, []
+    for _ in range(2):
+        model.zero_grad()
+        y = call(x)
+        y.sin().sum().backward()
+        found += [y, [p.grad for p in model.parameters()], model.h.grad if hasattr(model, "h") else None]
+    return found
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_what_dynamo_would_misread_runs_as_python(kernels, name):
+    model, x = Block(BODIES[name]), rows()
+    patched = copy.deepcopy(model)
+    fc.patch(patched)
+    close(steps(patched, patched, x), steps(model, model, x))
+    assert kernels
+
+
+@pytest.mark.parametrize("body", [has_a_custom_function, registers_a_hook])
+def test_the_backend_keeps_custom_backwards_and_hooks(kernels, body):
+    torch.compiler.reset()
+    model, x = Block(body), rows()
+    ours = copy.deepcopy(model)
+    close(steps(torch.compile(ours, backend="fusechain"), ours, x), steps(model, model, x))
+    assert kernels
+
+
+@pytest.mark.parametrize("name", ALIASES)
+def test_a_change_in_place_shows_through_a_hidden_alias(kernels, name):
+    model, x = Block(changes_an_alias(ALIASES[name])), rows()
+    with torch.no_grad():
+        expected = model(x)
+        fc.patch(model)
+        close(model(x), expected)
+    assert kernels
+
+
+def test_a_failed_assert_is_an_assertion_error(kernels):
+    body = {}
+    exec(
+        "def checks(self, x):\n y = residual(self, x)\n assert (y < 50).all(), 'too large'\n return y", globals(), body
+    )
+    model = Block(body["checks"])
+    fc.patch(model)
+    model(rows())
+    model.norm.bias.data += 100
+    with pytest.raises(AssertionError, match="too large"):
+        model(rows())
+    assert len(kernels) == 2 and rows().sum().isfinite()
+
+
+class Scale(nn.Module):
+    def forward(self, x):
+        return self.scaled(x) + 1
+
+    def scaled(self, x, gain=2.0):
+        return x * gain
+
+
+class Subclass(Scale):
+    pass
+
+
+class Processor:
+    def process(self, x):
+        return x.tanh()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "new"),
+    [
+        (Scale, "forward", lambda self, x: x * 5),
+        (Subclass, "scaled", lambda self, x: x * 5),
+        (Scale, "__call__", lambda self, x: x * 5),
+        (Scale.scaled, "__defaults__", (5.0,)),
+        (nn.LayerNorm, "forward", lambda self, x: x * 5),
+        (Processor, "process", lambda self, x: x * 5),
+        (Block, "forward", lambda self, x: x * 5 + 1),
+    ],
+)
+def test_a_method_replaced_after_the_first_call_takes_effect(kernels, monkeypatch, owner, name, new):
+    model, x = Block(lambda self, x: self.processor.process(self.scale(residual(self, x)))), rows()
+    model.scale, model.processor = Subclass(), Processor()
+    plain = copy.deepcopy(model)
+    fc.patch(model)
+    before = model(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, new)
+        close(model(x), plain(x))
+        assert not torch.allclose(model(x), before)
+    close(model(x), before)
+    assert len(kernels) == 4
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward"])
+def test_a_global_hook_added_after_the_first_call_fires(kernels, kind):
+    def hook(module, *values):
+        seen.append(type(module).__name__)
+        return values[1] * 2 if kind == "forward" else None
+
+    model, x, found = Block(residual), rows().requires_grad_(), []
+    patched = copy.deepcopy(model)
+    fc.patch(patched)
+    patched(x)
+    with getattr(nn.modules.module, f"register_module_{kind}_hook")(hook):
+        for each in (patched, patched, model):
+            seen = []
+            y = each(x)
+            found.append((y, torch.autograd.grad(y.sin().sum(), x), seen))
+    for ours in found[:2]:
+        close(ours[:2], found[2][:2])
+        assert ours[2] == found[2][2] and len(ours[2]) == 3
+    launches = len(kernels)
+    close(patched(x), model(x))
+    assert len(kernels) == launches + 1
+
+
+def test_a_replica_runs_its_own_weights(kernels):
+    model, x = Block(residual), rows()
+    fc.patch(model)
+    model(x)
+    replica = model._replicate_for_data_parallel()
+    replica.linear = nn.Linear(32, 32, device=DEVICE)
+    close(replica(x), residual(replica, x))
+    assert len(kernels) == 1
+
+
+@pytest.mark.parametrize("are_dropped", [False, True])
+def test_patched_models_leave_torch_compile_its_allowance(kernels, are_dropped):
+    torch.compiler.reset()
+    models = []
+    for _ in range(10):
+        models = [*models[: len(models) * (not are_dropped)], Block(residual)]
+        fc.patch(models[-1])
+        models[-1](rows())
+    gc.collect()
+    entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(Block.forward.__code__)
+    assert sum(entry.code is not None for entry in entries) == len(models)
+    graphs = []
+    torch.compile(Block(residual), backend=lambda graph, inputs: graphs.append(graph) or graph)(rows())
+    assert len(graphs) == 1 and len(kernels) == 10
+
+
+@pytest.mark.parametrize("way", [fc.prewarm, lambda model, *args: fc.patch(model) and model(*args)])
+def test_a_model_that_is_fused_already_gets_no_warning(kernels, way):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fusechain")
+        way(fc.nn.MultiModalRMSNorm(32, 2, device=DEVICE), randn(5, 32, dtype=FP32), [2, 3])
+    assert kernels
