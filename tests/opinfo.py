@@ -4,6 +4,7 @@ A call is right if it does what eager PyTorch does, errors included, or raises `
 """
 
 import contextlib
+import functools
 import math
 import random
 import warnings
@@ -51,6 +52,7 @@ class Call:
     args: tuple
     kwargs: dict
     autocast: torch.dtype | None = None
+    is_first: bool = False  # Of the forms of its sample, which all lead to the same kernel.
 
     def changed(self, label, change):
         args, kwargs = map_leaves(lambda x: change(x) if isinstance(x, torch.Tensor) else x, (self.args, self.kwargs))
@@ -73,7 +75,7 @@ def calls(name, dtype):
                 for form, function in _forms(op).items()
                 if not (sample.kwargs and form.startswith("operator"))
             )
-            found += [first, *others]
+            found += [replace(first, is_first=True), *others]
             if any(x.ndim > 1 and min(x.shape) > 1 for x in tensors(first.args[:1])):
                 found.append(first.changed("transposed", _transposed))
             if dtype in (BF16, FP16):
@@ -85,7 +87,7 @@ def calls(name, dtype):
                 and op.name not in INDEXED
             ):
                 numbers = (-1, 3, 1000, 0.5, True) if first.args[0].ndim else ()
-                found += [replace(first, args=(*first.args[:-1], number)) for number in numbers]
+                found += [replace(first, args=(*first.args[:-1], number), is_first=True) for number in numbers]
     return found
 
 
@@ -106,12 +108,12 @@ def _harder(call):
             choices = floats if x.is_floating_point() else integers(torch.iinfo(x.dtype))
             data = [generator.choice(choices) for _ in range(x.numel())]
             wide = torch.tensor(data, dtype=torch.float64 if x.is_floating_point() else torch.int64)
-            return copied(x).copy_(wide.view(x.shape))
+            return copied(x).copy_(wide.view(x.shape).to(x.dtype), non_blocking=True)
 
         return change
 
     yield call
-    if tensors(call.args) and call.name not in INDEXED:
+    if call.is_first and tensors(call.args) and call.name not in INDEXED:
         yield call.changed("zeros", drawn([0.0], lambda info: [1]))
         yield call.changed("constant", drawn([0.7], lambda info: [info.max]))
         edges = drawn([-3, -1, 0, 1, 3, 6, 20, *numbers], lambda info: [info.min + 1, info.max, 1, 7, 40, 64])
@@ -147,10 +149,11 @@ def check(call):
                 if not is_tracked:
                     return "raised"
                 continue
-            wide = variant.changed("", lambda x: x.double() if x.is_floating_point() else x)
-            exact = _outcome(functions[is_tracked], replace(wide, autocast=None), is_tracked)
+            wide = functools.partial(variant.changed, "", lambda x: x.double() if x.is_floating_point() else x)
             try:
-                _compare(call.name, ours, theirs, exact if isinstance(exact, tuple) else theirs)
+                if not _are_equal(call.name, ours, theirs):
+                    exact = _outcome(functions[is_tracked], replace(wide(), autocast=None), is_tracked)
+                    _compare_values(ours, theirs, exact if isinstance(exact, tuple) else theirs)
             except AssertionError as error:
                 raise AssertionError(f"{variant}{', with gradients' * is_tracked}: {error}") from None
     return "fused" if len(LAUNCHES) > before else "viewed"
@@ -167,6 +170,11 @@ def _quietly():
         yield
 
 
+@functools.cache
+def _weights(shape, dtype, device, seed):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(BF16).to(device, dtype)
+
+
 def _outcome(function, call, is_tracked):
     args, kwargs = copied((call.args, call.kwargs))
     operands = tensors((args, kwargs))
@@ -174,8 +182,8 @@ def _outcome(function, call, is_tracked):
     try:
         with _quietly(), torch.autocast(DEVICE, call.autocast or BF16, bool(call.autocast)):
             result = function(*args, **kwargs)
-        tracked, generator = [y for y in tensors(result) if y.requires_grad], torch.Generator().manual_seed(1)
-        weights = [torch.randn(y.shape, generator=generator).to(BF16).to(y) for y in tracked]
+        tracked = [y for y in tensors(result) if y.requires_grad]
+        weights = [_weights(y.shape, y.dtype, y.device, position) for position, y in enumerate(tracked)]
         return (
             result,
             operands,
@@ -185,9 +193,10 @@ def _outcome(function, call, is_tracked):
         return error
 
 
-def _compare(name, ours, theirs, exact):
+def _are_equal(name, ours, theirs):
+    """All but the values must be."""
     assert len(leaves(ours[0])) == len(leaves(theirs[0])), "another number of results"
-    for a, b, c in zip(*(leaves(outcome[0]) for outcome in (ours, theirs, exact))):
+    for a, b in zip(leaves(ours[0]), leaves(theirs[0])):
         if not isinstance(b, torch.Tensor):
             assert a == b
             continue
@@ -198,8 +207,14 @@ def _compare(name, ours, theirs, exact):
         if not (name.startswith("reshape") and not ours[1][0].is_contiguous()):
             assert relations[0] == relations[1], f"it is, and shares, {relations[0]} for {relations[1]}"
             assert _order(a) == _order(b) or 0 in b.stride(), f"strides {a.stride()} for {b.stride()}"
-        if name not in UNINITIALISED:
-            _assert_close("result", a, b, c, b.dtype)
+    pairs = zip(tensors(ours), tensors(theirs), strict=True)
+    return name in UNINITIALISED or bool(torch.stack([(a == b).all() for a, b in pairs] or [torch.tensor(True)]).all())
+
+
+def _compare_values(ours, theirs, exact):
+    ours, theirs, exact = map_leaves(lambda x: x.detach().cpu() if torch.is_tensor(x) else x, (ours, theirs, exact))
+    for a, b, c in zip(*(tensors(outcome[0]) for outcome in (ours, theirs, exact))):
+        _assert_close("result", a, b, c, b.dtype)
     for a, b, c in zip(ours[1], theirs[1], exact[1]):
         _assert_close("argument", a, b, c, b.dtype)
     floats = [x.dtype for x in tensors(theirs[:2]) if x.is_floating_point()]

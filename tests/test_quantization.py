@@ -171,3 +171,14 @@ def test_two_wide_rows_stay_in_registers(width, kernels):
     check(fc.add_layer_norm, x, r, w, w, quant=fc.FP8_BLOCK)
     check(fc.add_rms_norm, x, r, w, out=(x, r))
     assert not any("tl.range" in kernel.source for kernel in kernels)
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [5, 8, 130])
+def test_rows_padded_in_the_chain_go_into_a_block_scaled_product(rows, kernels):
+    format = fc.FP8_BLOCK.with_layout("column")
+    padded = fc.fuse(lambda x: fc.quantize(torch.nn.functional.pad(x, (0, 0, 0, -x.shape[0] % 4)), format))
+    a, b = check(padded, randn(rows, 512), exact=True), fc.quantize(randn(256, 512), format)
+    product = torch._scaled_mm(a.values, b.values.T, a.scale, b.scale.T, out_dtype=torch.bfloat16)
+    expected = a.dequantize() @ b.dequantize().T
+    assert (product - expected).norm() < 0.005 * expected.norm() and not product[rows:].any()
