@@ -45,6 +45,10 @@ def dtensors(mesh):
         compare(mesh, fc.ada_layer_norm, [x, scale, w], [Shard(axis), Replicate(), None], Shard(axis))
         q, tables = x.view(4, 7, 4, 8), fc.rope_tables(7, 8)
         compare(mesh, fc.rope, [q, q, *tables], [Shard(axis + 1), Shard(axis + 1), None, None], Shard(axis + 1))
+    for run in (fc.add_rms_norm, fc.add_rms_norm.__wrapped__):  # The gradient at `h` includes the path through `y`.
+        y, h = run(*(distribute_tensor(each, mesh, [Shard(0)]).requires_grad_() for each in (x, r)))
+        found = [torch.autograd.grad(y.to_local().sin().sum() + h.to_local().sum(), h)[0].to_local(), found[0]]
+    assert_agrees(*found)
     q, k, head_weight = x.view(4, 7, 4, 8), r.view(4, 7, 4, 8), torch.randn(8)
     compare(mesh, fc.qk_norm_rope, [q, k, head_weight, head_weight, *tables], [Shard(2), *[None] * 5], Replicate())
     flat = fc.fuse(lambda x: fc.swiglu(x.view(-1, 32)))

@@ -63,7 +63,21 @@ def by_a_hook_that_changes_it(loss, h, leaves):
     return seen, [leaf.grad for leaf in leaves]
 
 
-OBSERVERS = [by_grad, by_grad_of_it_alone, by_retain_grad, by_inputs, by_a_hook_that_changes_it]
+def by_a_prehook_on_its_node(loss, h, leaves):
+    seen = []
+    h.grad_fn.register_prehook(lambda gradients: seen.append(gradients[h.output_nr]))
+    loss.backward()
+    return seen
+
+
+OBSERVERS = [
+    by_a_prehook_on_its_node,
+    by_grad,
+    by_grad_of_it_alone,
+    by_retain_grad,
+    by_inputs,
+    by_a_hook_that_changes_it,
+]
 
 
 @fc.fuse
@@ -77,6 +91,7 @@ CHAINS = {
     "add_rms_norm": fc.add_rms_norm,
     "sandwich": lambda x, r, w: fc.sandwich_rms_norm(x, r, w, w),
     "three in a row": three_in_a_row,
+    "each from the last": fc.fuse(lambda x, r, w: (((b := (a := x * r).tanh() * w) * 2).sin(), b, a)),
     "a copy": fc.fuse(lambda x, r, w: (torch.empty_like(x).copy_(h := x * r * w), h)),
     "a module": lambda x, r, w: torch.func.functional_call(fc.nn.RMSNorm(24), {"weight": w}, (x, r)),
 }
@@ -143,9 +158,69 @@ def test_the_gradient_at_what_a_block_keeps(kernels, body, observe, way):
     assert kernels
 
 
-def test_a_returned_view_that_fed_another_result_is_refused():
-    with pytest.raises(fc.UnsupportedError, match="would lack a part"):
-        fc.fuse(lambda x: ((half := x[:, :4]) * 2, half))(randn(3, 8).requires_grad_())
+@pytest.mark.parametrize("observe", OBSERVERS)
+def test_the_gradient_at_a_returned_view_that_fed_another_result(observe):
+    def scenario():
+        x = randn(3, 8, dtype=FP32).requires_grad_()
+        y, half = fc.fuse(lambda x: ((half := x[:, :4]).sin() * 2, half))(x)
+        return observe(y.sum() + half.sum(), half, [x])
+
+    both(scenario)
+
+
+def packed_bytes(function, *args):
+    """Of the tensors that a call saves for its backward, without its arguments."""
+    sizes, given = [], {x.untyped_storage().data_ptr() for x in args}
+
+    def pack(x):
+        sizes.append(0 if x.untyped_storage().data_ptr() in given else x.untyped_storage().nbytes())
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        function(*args)
+    return sum(sizes)
+
+
+@pytest.mark.parametrize(
+    ("function", "other"),
+    [
+        (lambda x, table, places: (x + table[places]).sin(), (4096, 8)),
+        (lambda x, table, places: (x + table[: x.shape[0]]).sin(), (4096, 8)),
+        (lambda x, mask, places: (x[:, None] + mask).sin(), None),
+    ],
+)
+def test_the_backward_keeps_only_what_it_reads_of_a_table_or_a_mask(function, other):
+    def scenario():
+        x = randn(3, 8, dtype=FP32).requires_grad_()
+        table = randn(*other or (3, 1, 8), dtype=FP32)
+        args = x, table if other else table.expand(3, 64, 8), torch.arange(3, device=DEVICE)
+        y = fc.fuse(function)(*args)
+        table.data.add_(1)
+        return torch.autograd.grad(y.sum(), x), args
+
+    _, args = both(scenario)
+    assert 0 < packed_bytes(fc.fuse(function), *args) <= 2 * args[0].nbytes
+
+
+def test_a_result_that_fed_another_is_saved_once():
+    x, r = (randn(5, 64).requires_grad_() for _ in range(2))
+    assert packed_bytes(fc.add_rms_norm, x, r) == x.nbytes
+
+
+@pytest.mark.parametrize("observe", [by_grad, by_a_hook_that_changes_it])
+def test_a_checkpoint_serves_each_stage_of_an_observed_backward(observe):
+    def scenario():
+        leaves = [randn(5, 24, dtype=FP32).requires_grad_() for _ in range(3)]
+        results = checkpoint(three_in_a_row, *leaves, use_reentrant=False)
+        return observe(sum(y.sin().sum() for y in results), results[2], leaves)
+
+    both(scenario)
+
+
+def test_a_batch_of_gradients_is_refused():
+    x = randn(3, 8, dtype=FP32).requires_grad_()
+    with pytest.raises(fc.UnsupportedError, match="a batch of gradients"):
+        torch.autograd.grad(fc.rms_norm(x), x, randn(2, 3, 8, dtype=FP32), is_grads_batched=True)
 
 
 @pytest.mark.parametrize(
@@ -211,6 +286,14 @@ def test_cudnns_attention_is_right_beside_eager_steps(kernels, name, how):
         assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(gradients, exact))
 
 
+def test_cudnns_attention_still_compiles_with_open_sizes():
+    def attend(q):
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, q, q, None, True)[0]
+
+    q = torch.empty(2, 4, 32, 64, device="meta", dtype=BF16, requires_grad=True)
+    assert torch.compile(attend, backend="aot_eager", dynamic=True)(q).shape == q.shape
+
+
 def centres(self, x):
     return (self.linear(x) - self.ema).tanh()
 
@@ -262,6 +345,17 @@ def test_a_fused_backward_reads_no_state_that_has_changed():
         mean.data.add_(1), mask.mul_(2), h.add_(1)
         y.sum().backward()
         return x.grad
+
+    both(scenario)
+
+
+def test_a_fused_backward_reads_no_parameter_or_activation_whose_data_has_changed():
+    def scenario():
+        x, p = randn(3, 8, dtype=FP32).requires_grad_(), nn.Parameter(randn(3, 8, dtype=FP32))
+        y = fc.fuse(lambda h, p: (h - p).tanh())(h := x * 2, p)
+        h.data = torch.zeros_like(h)
+        p.data.mul_(3)
+        return torch.autograd.grad(y.sum(), [x, p])
 
     both(scenario)
 

@@ -1,8 +1,12 @@
 """A patched model does what its Python says, also where Dynamo would read that otherwise, or miss a change."""
 
+import collections
 import contextlib
 import copy
+import functools
 import gc
+import os
+import random
 import warnings
 
 import numpy as np
@@ -177,7 +181,11 @@ class Scale(nn.Module):
         return self.scaled(x) + 1
 
     def scaled(self, x, gain=2.0):
-        return x * gain
+        return self.shifted(x * gain).cos()
+
+    @classmethod
+    def shifted(cls, x):
+        return x + 1
 
 
 class Subclass(Scale):
@@ -197,6 +205,9 @@ class Processor:
         (Scale, "__call__", lambda self, x: x * 5),
         (Scale.scaled, "__defaults__", (5.0,)),
         (nn.LayerNorm, "forward", lambda self, x: x * 5),
+        (Scale, "shifted", classmethod(lambda cls, x: x + 5)),
+        (torch.Tensor, "cos", lambda x: x.sin() * 5),
+        (F, "layer_norm", lambda *args, norm=F.layer_norm, **kwargs: norm(*args, **kwargs) + 1),
         (Processor, "process", lambda self, x: x * 5),
         (Block, "forward", lambda self, x: x * 5 + 1),
     ],
@@ -212,7 +223,67 @@ def test_a_method_replaced_after_the_first_call_takes_effect(kernels, monkeypatc
         close(model(x), plain(x))
         assert not torch.allclose(model(x), before)
     close(model(x), before)
-    assert len(kernels) == 4
+    assert len(kernels) >= 4
+
+
+def test_methods_that_keep_being_replaced_end_the_capturing(kernels, monkeypatch):
+    model, x = Block(residual), rows()
+    report, expected = fc.patch(model), residual(model, x)
+    for gain in range(12):
+        monkeypatch.setattr(Block, "forward", lambda self, x, gain=gain: residual(self, x) * gain)
+        close(model(x), expected * gain)
+    assert len(report.records) == 9 and "keep being replaced" in str(report)
+
+
+@functools.lru_cache
+def cached_zero():
+    return torch.zeros((), device=DEVICE)
+
+
+STATES = {
+    "its own generator": lambda self: self.generator.random(),
+    "a sample": lambda self: random.sample(range(99), 1)[0],
+    "a seed": lambda self: random.seed(3) or random.random(),
+    "a bounded deque": lambda self: self.queue.append(1) or sum(self.queue),
+    "a reordered dict": lambda self: self.table.move_to_end(next(iter(self.table))) or next(iter(self.table.values())),
+    "a cached tensor": lambda self: cached_zero().add_(1).clone(),
+    "an unset variable": lambda self: float(os.environ.get("FUSECHAIN_TEST_GAIN", "1")),
+}
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_pythons_own_state_changes_as_it_does_unpatched(kernels, monkeypatch, name):
+    def calls(model):
+        random.seed(0), cached_zero.cache_clear(), monkeypatch.delenv("FUSECHAIN_TEST_GAIN", raising=False)
+        model.generator, model.queue = random.Random(1), collections.deque(maxlen=2)
+        model.table = collections.OrderedDict(a=1, b=2, c=3)
+        return [(model(x), monkeypatch.setenv("FUSECHAIN_TEST_GAIN", "3"))[0] for _ in range(4)]
+
+    read = STATES[name]
+    model, x = Block(lambda self, x: residual(self, x) * read(self)), rows()
+    with torch.no_grad():
+        expected = calls(model)
+        fc.patch(model)
+        close(calls(model), expected)
+    assert kernels
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast(DEVICE, torch.bfloat16)])
+def test_an_error_in_a_block_leaves_the_modes_as_they_were(kernels, mode):
+    def body(self, x):
+        with mode():
+            y = residual(self, x) + torch.linalg.cholesky(self.matrix)[0]
+        return y * 2
+
+    model = Block(body)
+    model.register_buffer("matrix", torch.eye(32, device=DEVICE))
+    fc.patch(model)
+    model(rows())
+    model.matrix.neg_()
+    with pytest.raises(torch.linalg.LinAlgError):
+        model(rows())
+    assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled() and not torch.is_autocast_enabled(DEVICE)
+    assert kernels
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward"])

@@ -1,8 +1,10 @@
 """Python in a fused function has eager's effects and gets eager's answers, or the function is refused."""
 
+import cProfile
 import dataclasses
 import os
 import random
+import threading
 import time
 import types
 
@@ -180,3 +182,96 @@ class Reverse(torch.autograd.Function):
 def test_a_custom_backward_is_not_dropped(function, others):
     with pytest.raises(fc.UnsupportedError):
         fc.fuse(function)(randn(2, 8, dtype=FP32).requires_grad_(), *others)
+
+
+@dataclasses.dataclass
+class Halved:
+    x: torch.Tensor
+    gain: float
+    shift: float = dataclasses.field(init=False, default=1.0)
+
+    def __post_init__(self):
+        self.x, self.gain = self.x * 2, self.gain / 2
+        self.twice = self.gain * 2
+
+
+def test_a_dataclass_isnt_initialised_again():
+    item = Halved(randn(3, 8), 8.0)
+    item.shift = 5.0
+    result = check(fc.fuse(lambda item: Halved(item.x * item.gain + item.shift + item.twice, 4.0)), item, exact=True)
+    assert (result.gain, result.shift, result.twice) == (2.0, 1.0, 4.0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, s: x * s + 1 if type(s) is float else x * 3,
+        lambda x, s: x * s + 1 if type(x.shape[0]) is int else x * 3,
+        lambda x, s: x * np.sqrt(s) + 1,
+        lambda x, s: (x.float() * s + 1).type(x.type()),
+    ],
+)
+def test_numbers_and_types_are_what_they_are_in_eager(function):
+    fused = fc.fuse(function)
+    for rows, s in [(3, 0.25), (5, 4.0)]:
+        check(fused, randn(rows, 8), s, exact=True)
+
+
+def test_a_returned_shape_is_a_size():
+    _, shape = check(fc.fuse(lambda x: (x * 2 + 1, x.shape)), randn(3, 8))
+    assert type(shape) is torch.Size and shape == (3, 8)
+
+
+def test_switching_gradients_on_is_refused():
+    @fc.fuse
+    def function(x):
+        with torch.enable_grad():
+            return x.tanh() * 2
+
+    with torch.no_grad():
+        check(function, randn(3, 8))
+        with pytest.raises(fc.UnsupportedError, match="switches gradients on"):
+            function(randn(3, 8).requires_grad_())
+
+
+class Rounding(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+def test_a_custom_function_is_refused_under_a_profiler_too_and_runs_without_gradients():
+    function, x = fc.fuse(lambda x: Rounding.apply(x) * 2 + x), randn(3, 8).requires_grad_()
+    with pytest.raises(fc.UnsupportedError), cProfile.Profile():
+        function(x)
+    with torch.no_grad():
+        check(function, x)
+
+
+def test_a_tensor_method_that_is_replaced_takes_effect(monkeypatch):
+    function, x = fc.fuse(lambda x: x.cos() * 2), randn(3, 8)
+    check(function, x)
+    monkeypatch.setattr(torch.Tensor, "cos", lambda x: x + 5, raising=False)
+    check(function, x)
+
+
+def test_another_threads_change_during_a_trace_is_kept():
+    settings, started, done = {"gain": 2}, threading.Lock(), threading.Lock()
+    start, wait = started.release, done.acquire
+    started.acquire(), done.acquire()
+    thread = threading.Thread(target=lambda: (started.acquire(), settings.update(step=1), done.release()))
+    thread.start()
+
+    @fc.fuse
+    def function(x):
+        if "step" not in settings:
+            start(), wait()
+        return x * settings["gain"] + 1
+
+    x = randn(3, 8)
+    assert torch.equal(function(x), x * 2 + 1) and settings == {"gain": 2, "step": 1}
+    thread.join()
+
+
+def test_a_first_call_works_where_saved_tensor_hooks_are_forbidden():
+    with torch.autograd.graph.disable_saved_tensors_hooks("forbidden"):
+        check(fc.fuse(lambda x: x * 2 + 1), randn(3, 8).requires_grad_())

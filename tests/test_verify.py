@@ -1,7 +1,11 @@
 """`fc.verify` is true only when kernels ran and agreed, gradients included."""
 
 import copy
+import itertools
+import random
+import types
 
+import numpy as np
 import pytest
 import torch
 from models import Block, build, language_model, residual, rows, tokens
@@ -101,3 +105,31 @@ def test_a_model_with_state_starts_each_run_alike(kernels):
 def test_a_model_that_has_no_backward_is_compared_without(kernels):
     verification = fc.verify(Block(lambda self, x: residual(self, x).cumsum(-1).exp().add_(1)), rows())
     assert verification and "No gradient was compared" in str(verification)
+
+
+def test_a_result_in_a_plain_object_is_compared(kernels):
+    found = fc.verify(Block(lambda self, x: types.SimpleNamespace(h=residual(self, x))), rows())
+    assert found and "output 0" in {difference.name for difference in found.differences}
+    assert not fc.verify(Block(lambda self, x: residual(self, x).sum().item()), rows())
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random])
+def test_random_numbers_from_outside_pytorch_are_replayed(kernels, draw):
+    state = random.getstate()
+    found = fc.verify(Block(lambda self, x: residual(self, x) * draw()), rows())
+    assert found and max(difference.limit for difference in found.differences) < 1e-3 and random.getstate() == state
+
+
+def test_a_model_that_differs_from_itself_isnt_verified(kernels):
+    gains = itertools.count(1)
+    assert not fc.verify(Block(lambda self, x: residual(self, x) * next(gains)), rows())
+
+
+def test_quantised_results_sparse_gradients_and_subclasses_of_dict_are_verified(kernels):
+    class Batch(dict):
+        first = property(lambda self: self["x"])
+
+    assert fc.verify(fc.add_rms_norm, randn(4, 128).requires_grad_(), randn(4, 128), quant=fc.FP8_BLOCK)
+    model = Block(lambda self, batch: residual(self, batch.first) + self.table(batch["places"]))
+    model.table = torch.nn.Embedding(3, 32, sparse=True, device=DEVICE)
+    assert fc.verify(model, Batch(x=rows(), places=torch.tensor([1], device=DEVICE)))

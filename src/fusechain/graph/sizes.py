@@ -20,6 +20,7 @@ class Sizes:
         # Last axes. Each is pinned in the end, unless it turns out to be another tensor's leading axis.
         self.widths: set[Expr] = set()
         self.doubtful: set[Expr] = set()  # Widths that may well turn out so. Reading a shape doesn't pin them.
+        self.are_read = False  # Whether the function gets plain numbers, each with a guard, and no stand-ins.
 
     def new(self, hint: float, *, width: bool = False) -> Expr:
         symbol = Expr("float" if isinstance(hint, float) else "int", (len(self.hints),))

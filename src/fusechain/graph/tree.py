@@ -26,18 +26,37 @@ class Branch(NamedTuple):
 
     def rebuild(self, items: Sequence[Any]) -> Any:
         if self.is_record:
-            return self.kind(**dict(zip(self.keys, items)))
+            return build_record(self.kind, self.keys, items)
+        if self.kind is Shape and not any(isinstance(item, Expr) for item in items):
+            return torch.Size(items)
         return self.kind(zip(self.keys, items)) if issubclass(self.kind, dict) else self.kind(items)
+
+
+class Shape(tuple):
+    """A `torch.Size`, which may hold symbols."""
+
+
+def build_record(kind: Any, names: Sequence[str], items: Sequence[Any]) -> Any:
+    """A dataclass is filled without its `__post_init__`, which has had its effect on these items already."""
+    if issubclass(kind, tuple | dict):
+        return kind(**dict(zip(names, items)))
+    record = object.__new__(kind)
+    for name, item in zip(names, items):
+        object.__setattr__(record, name, item)
+    return record
 
 
 def branch(value: Any) -> Branch | None:
     """None for a leaf. Any subclass of a container that isn't a record is rebuilt as the plain container."""
     kind = type(value)
     if dataclasses.is_dataclass(kind) and kind not in (Node, Expr):
-        names = [field.name for field in dataclasses.fields(value)]
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        names += [name for name in getattr(value, "__dict__", ()) if name not in names and not issubclass(kind, dict)]
         return Branch(kind, names, [getattr(value, name) for name in names], is_record=True)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return Branch(kind, value._fields, list(value), is_record=True)
+    if kind in (torch.Size, Shape):
+        return Branch(Shape, range(len(value)), list(value))
     if issubclass(kind, tuple | list):
         return Branch(list if issubclass(kind, list) else tuple, range(len(value)), list(value))
     return Branch(dict, list(value), list(value.values())) if issubclass(kind, dict) else None

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import random
 import re
 import types
 import weakref
-from collections import defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -26,7 +27,8 @@ graph_break = find("torch._dynamo:graph_break")
 skip_code = find("torch._dynamo.eval_frame:skip_code")
 guard_scalar = find("torch.fx.experimental.symbolic_shapes:guard_scalar")
 tracing_context = find("torch._guards:TracingContext.try_get")
-CAN_COMPILE = None not in (graph_break, skip_code, guard_scalar, tracing_context)
+_size_parts = [find(f"torch.fx.experimental.sym_node:SymNode.{name}") for name in ("hint", "expr")]
+CAN_COMPILE = None not in (graph_break, skip_code, guard_scalar, tracing_context, *_size_parts)
 
 # For `patch`. If one is missing, the model runs as it is.
 _NEEDED = {
@@ -48,6 +50,9 @@ _NEEDED = {
     "Unsupported": "torch._dynamo.exc:Unsupported",
     "Deleted": "torch._dynamo.guards:DeletedGuardManagerWrapper",
     "Translator": "torch._dynamo.symbolic_convert:InstructionTranslator",
+    "call_function": "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
+    "invalidate": "torch._C._dynamo.eval_frame:_ExtraState.invalidate",
+    "applies_to_code": "torch._dynamo.types:ConvertFrameReturn.apply_to_code",
     "create_node": "torch._dynamo.output_graph:SubgraphTracer.create_node",
     "apply_function": "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
     "register_hook": "torch._dynamo.variables.tensor:TensorVariable._method_register_hook",
@@ -77,7 +82,9 @@ _SETTINGS = {
 }
 _PATCHED = ["torch._dynamo.pgo:_CODE_STATE", "torch.fx.experimental._config:use_duck_shape"]
 _PATCHED += [f"torch._dynamo.config:{name}" for name in (*_SETTINGS, "assume_static_by_default")]
-CAN_CAPTURE = None not in vars(_dynamo).values() and all(find(path, find) is not find for path in _PATCHED)
+CAN_CAPTURE = (
+    CAN_COMPILE and None not in vars(_dynamo).values() and all(find(path, find) is not find for path in _PATCHED)
+)
 for _name in ("record_runtime_overhead", "use_lamba_guard_for_object_aliasing"):  # These only cost a call time.
     _SETTINGS |= {_name: False} if find(f"torch._dynamo.config:{_name}") else {}
 _RUNS_WELL = ("tag_activation_checkpoint", "triton_kernel_wrapper")  # The subgraphs that don't need Inductor.
@@ -195,6 +202,7 @@ class Capturer:
             torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
             mock.patch("torch._dynamo.pgo._CODE_STATE", self._sizes),
             _replaced("create_node", create_node),
+            _replaced("call_function", _call_function),
             _replaced("apply_function", _apply_function),
             _replaced("register_hook", lambda *args, **kwargs: _end_graph("it registers a hook on a tensor")),
             _replaced("tracing_states", _tracing_states),
@@ -249,6 +257,26 @@ def _frames(translator: Any) -> Frames:
         frames.append((translator.f_code, translator.lineno))
         translator = getattr(translator, "parent", None)
     return frames
+
+
+def _call_function(translator: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """Dynamo has its own versions of Python's objects, and those of some that have a state lose it."""
+    callee, owner = getattr(function, "value", None), getattr(function, "obj", function)
+    kinds = [type(getattr(callee, "__self__", None)), callee, _type_of(owner)]
+    if any(isinstance(kind, type) and issubclass(kind, random.Random | deque) for kind in kinds):
+        _end_graph("it uses a deque, or draws a random number in Python")
+    is_pytorchs = translator.f_globals.get("__name__", "").startswith("torch.")
+    if OrderedDict in map(_type_of, (owner, *args[:1])) and not is_pytorchs:
+        _end_graph("it uses an OrderedDict, whose order no guard sees")
+    _dynamo.call_function(translator, function, args, kwargs)
+    if hasattr(getattr(function, "wrapper_obj", None), "cache_info") and not translator.stack[-1].is_python_constant():
+        _end_graph("it takes a value from a cache")
+
+
+def _type_of(variable: Any) -> type | None:
+    with contextlib.suppress(NotImplementedError):
+        return variable.python_type()
+    return None
 
 
 def _apply_function(*args: Any) -> Any:

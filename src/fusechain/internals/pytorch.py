@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -48,6 +49,39 @@ def is_transformed() -> bool:
 def is_traced() -> bool:
     """Whether a dispatch mode, a transform or another tracer is watching."""
     return bool(dispatch_modes() or is_transformed() or torch.jit.is_tracing() or _is_fx_tracing())
+
+
+def _new_hook_table(tensor: Tensor) -> dict[int, Any]:
+    table: dict[int, Any] = OrderedDict()
+    tensor._backward_hooks = table
+    tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+    return table
+
+
+def _hook_table_by_handle(tensor: Tensor) -> dict[int, Any]:
+    handle = tensor.register_hook(bool)
+    handle.remove()
+    return handle.hooks_dict_ref()
+
+
+# The dict that will hold the hooks of a custom function's new result.
+_has_tables = find("torch:Tensor._backward_hooks") and find("torch._C:_FunctionBase._register_hook_dict")
+hook_table = _new_hook_table if _has_tables else _hook_table_by_handle
+
+
+def note_prehooks(*functions: Any) -> None:
+    """Let `has_prehook` answer for the nodes of these custom functions."""
+
+    def register_prehook(node: Any, hook: Callable[..., Any]) -> Any:
+        node.has_prehook = True
+        return super(type(node), node).register_prehook(hook)
+
+    for function in functions if find("torch.autograd:Function._backward_cls") else ():
+        function._backward_cls.register_prehook = register_prehook
+
+
+def has_prehook(node: Any) -> bool:
+    return hasattr(node, "has_prehook")
 
 
 def size_hint(number: Any) -> Any:
@@ -137,6 +171,8 @@ def hook_tables(module: Module) -> list[dict[int, Any]]:
 @contextlib.contextmanager
 def without_optimizer_hooks(leaves: Iterable[Tensor]) -> Iterator[None]:
     """An optimizer may step within the backward, in the hooks that follow each gradient's accumulation."""
+    if not find("torch:Tensor._post_accumulate_grad_hooks"):
+        raise RuntimeError("this release of PyTorch can't keep an optimizer from stepping in the backward")
     tables = [table for leaf in leaves if (table := getattr(leaf, "_post_accumulate_grad_hooks", None))]
     with contextlib.ExitStack() as undo:
         for table in tables:
@@ -180,13 +216,14 @@ def _steady_cudnn_attention() -> Any:
 
     def backward(keys: Any, gradient: Tensor, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
         *between, dropout, is_causal = rest
-        if not gradient.is_nested:
+        if gradient.is_cuda and not gradient.is_nested and type(gradient) not in TRACER_TENSORS:
+            dropout = dropout or no_dropout
             gradient = gradient if min(gradient.stride()) == gradient.stride(-1) == 1 else gradient.contiguous()
             strides = first_strides.setdefault((gradient.shape, query.stride(), key.shape), gradient.stride())
             if strides != gradient.stride():
                 gradient = gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
         below = keys.remove(torch.DispatchKey.BackendSelect)
-        return operator.redispatch(below, gradient, query, key, *between, dropout or no_dropout, is_causal, **options)
+        return operator.redispatch(below, gradient, query, key, *between, dropout, is_causal, **options)
 
     library = torch.library.Library("aten", "IMPL")
     if operator:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from ..kernel import driver
 from ..runtime.dynamo import arguments_of, fused_function_of
 from . import cutting, tidying
 from .cutting import Group
-from .operations import Operation, Role, classify, name_of, places_of, storages_of, symbol_of
+from .operations import Operation, Role, changed_by, classify, name_of, places_of, storages_of, symbol_of
 from .pieces import Piece, Source
 from .report import COMPILED, Entry, Record, Report
 from .watching import WATCHER
@@ -33,7 +34,7 @@ class Backend:
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         record, watcher = Record(), WATCHER.get
         rewritten = _Rewriter(module, record).rewritten()
-        forward = rewritten.forward
+        forward = _leaving_modes(rewritten)
         self.report.records.append(record)
 
         def run(*args: Any) -> Any:
@@ -41,6 +42,27 @@ class Backend:
             return _Watched(rewritten).run(*args) if watcher() else forward(*args)
 
         return run
+
+
+def _leaving_modes(module: fx.GraphModule) -> Callable[..., Any]:
+    """In a graph, `with torch.no_grad()` and the like are two calls. An error between them mustn't skip the second."""
+    switches: list[Any] = []
+    for node in module.graph.nodes:
+        if node.meta.get("is_switch") and all(other in switches for other in node.all_input_nodes):
+            switches.append(node)
+    forward = module.forward
+
+    def run(*args: Any) -> Any:
+        try:
+            return forward(*args)
+        except BaseException:
+            done = dict(sys.exc_info()[2].tb_next.tb_frame.f_locals)  # type: ignore[union-attr]
+            for node in (node for node in switches if node.name not in done):
+                given, named = fx.node.map_arg((node.args, node.kwargs), lambda other: done[other.name])
+                done[node.name] = node.target(*given, **named)
+            raise
+
+    return run if switches else forward
 
 
 class _Watched(fx.Interpreter):
@@ -69,6 +91,7 @@ class _Rewriter:
     def __init__(self, module: fx.GraphModule, record: Record) -> None:
         self.module, self.record = module, record
         tidying.name_sizes(module.graph)
+        tidying.bind_replaced(module.graph)
         self.operations = {node: classify(node) for node in module.graph.nodes}
         tidying.drop_unused(module.graph, self.operations)
         tidying.unite_storages(self.operations)
@@ -121,7 +144,7 @@ class _Rewriter:
         if any(result.requires_grad for result in results):
             for node, operation in self.operations.items():
                 is_later = operation.role is Role.BARRIER and self.when[node] > self.when[group.rows[0]]
-                if is_later and operation.launches and not touched.isdisjoint(storages_of(node.all_input_nodes[0])):
+                if is_later and operation.launches and not touched.isdisjoint(changed_by(node)):
                     return "the backward would need a tensor that the model changes in place"
         return ""
 
@@ -149,6 +172,8 @@ class _Rewriter:
                     values[output] = graph.call_function(operator.getitem, (call, place))
             else:
                 copy = self._copy(graph, node, emit)
+                is_barrier = self.operations[node].role is Role.BARRIER
+                copy.meta["is_switch"] = is_barrier and node.op == "call_function" and not tensors_in(value_of(node))
                 values[node] = copy.args[0] if self.operations[node].updates else copy
             return values[node]
 
@@ -164,9 +189,10 @@ class _Rewriter:
         # This is a note to Inductor. Run as it is, it would save everything, or draw other random numbers again.
         inner, options = found
         rewritten = _Rewriter(inner, self.record).rewritten()
+        unwatched = _leaving_modes(rewritten)
 
         def checkpointed(*args: Any) -> Any:
-            forward = _Watched(rewritten).run if WATCHER.get() else rewritten.forward
+            forward = _Watched(rewritten).run if WATCHER.get() else unwatched
             return checkpoint(forward, *args, use_reentrant=False, **options)
 
         return graph.call_function(checkpointed, fx.node.map_arg(node.args[1:], emit))

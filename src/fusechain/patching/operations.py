@@ -74,6 +74,12 @@ def storages_of(node: fx.Node) -> set[Any]:
     return {node.meta.get("united", {}).get(key, key) for key in keys}
 
 
+def changed_by(node: fx.Node) -> set[Any]:
+    """The memory that a barrier may change."""
+    operands = node.all_input_nodes[1:] if _QUIET.search(name_of(node)) else node.all_input_nodes[:1]
+    return {storage for operand in operands for storage in storages_of(operand)}
+
+
 def example(value: Any) -> Any:
     """A meta tensor or a plain number, as in the captured call."""
     if isinstance(value, Tensor):

@@ -23,6 +23,7 @@ from ..tracing.survey import is_users
 from .definitions import Definitions
 from .report import COMPILED, Report
 
+REDEFINITIONS = 8  # How often a model's methods may be replaced before it is left to PyTorch.
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _UNPATCHED = Report("The model", uncaptured={"All of it": "this release of PyTorch has moved what capturing needs"})
 
@@ -78,7 +79,7 @@ class Patch:
 
         self.root, self.report = weakref.ref(model), Report(type(model).__name__)
         self.waiting: set[_Call] = set()  # Modules to capture that haven't run yet.
-        self.has_run_block = False
+        self.has_run_block, self.redefinitions = False, 0
         modules = functools.partial(_modules, self.root)
         backend = Backend(self.report)
         for device in {parameter.device for parameter in model.parameters()}:
@@ -174,11 +175,14 @@ class _Call:
             return pytorch.plain_call(module, *args, **kwargs)
         if not self._has_run:
             return self._first_call(module, args, kwargs)
-        if self._part is Part.PLAIN:
-            return pytorch.plain_call(module, *args, **kwargs)
         owner = self.owner
         if not owner.methods.are_same():
             owner.forget()
+            owner.redefinitions += 1
+        if owner.redefinitions > REDEFINITIONS:
+            owner.report.uncaptured["All of it"] = "its methods keep being replaced, and each would be captured anew"
+        if self._part is Part.PLAIN or owner.redefinitions > REDEFINITIONS:
+            return pytorch.plain_call(module, *args, **kwargs)
         capture = owner.captures[any(self._hooks), bool(checkpoint) or self._is_recomputing]
         if self._is_pytorchs:
             if any(pytorch.hook_tables(module)):
@@ -221,7 +225,7 @@ def _idle_hook(*unused: Any) -> None:
 
 
 def _parameters(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+    return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
 
 
 def _modules(root: weakref.ref[nn.Module]) -> list[nn.Module]:

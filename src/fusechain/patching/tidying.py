@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import sys
+import types
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ..graph.tree import tensors_in
-from ..internals.dynamo import set_value, value_of
+from ..internals.dynamo import is_plain_function, set_value, value_of
 from .operations import Operation, Role, is_product, name_of, storages_of, symbol_of
 
 
@@ -32,6 +35,15 @@ def name_sizes(graph: fx.Graph) -> None:
             own, other = map(value_of, node.args)
             if isinstance(other, Tensor) and own.device == other.device:
                 node.target, node.args = "to", (node.args[0], other.dtype)
+
+
+def bind_replaced(graph: fx.Graph) -> None:
+    """A graph calls PyTorch's functions by name. If a user's wrapper has taken that name, it would be applied twice."""
+    for node in graph.nodes:
+        if node.op == "call_function" and is_plain_function(function := node.target):
+            named = getattr(sys.modules.get(function.__module__), function.__name__, function)
+            if named is not function and isinstance(named, types.FunctionType | functools.partial):
+                node.target = lambda *args, original=function, **kwargs: original(*args, **kwargs)
 
 
 def _replace(node: fx.Node, new: Any, keep: Any = lambda user: False) -> None:

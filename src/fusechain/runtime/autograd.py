@@ -11,13 +11,15 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..graph import strides
-from ..graph.chain import Chain, Node, UnsupportedError
+from ..graph.chain import Chain, Node, Store, UnsupportedError, buffer
 from ..graph.strides import Order
 from ..internals import pytorch
 from ..steps.quantization import zero_or_refuse
@@ -28,6 +30,10 @@ from . import modes
 
 Run = Callable[[Sequence[Tensor], Sequence[Any]], Sequence[Tensor]]
 Given = tuple[tuple[int, Order | None], ...]  # Which results have a gradient, each with its layout unless contiguous.
+
+# Set where the caller gets another tensor in an output's place, as a DTensor for its local part. It takes the output's
+# position and the output. It returns that tensor, and an alias of the output whose gradient flows through it.
+PUBLISH = ContextVar[Callable[[int, Tensor], tuple[Tensor, Tensor]] | None]("publish", default=None)
 
 
 class Backward(NamedTuple):
@@ -41,7 +47,7 @@ class Gradients:
     """What one autograd node computes: the gradients of its `sources` from those of its `results`."""
 
     def __init__(self, whole: Differentiable, results: Sequence[Node], sources: Sequence[Node]) -> None:
-        self.chain, self.results, self.sources, self._whole = whole.chain, results, sources, whole
+        self.chain, self.results, self.sources, self._whole = whole.extended, results, sources, whole
         self.tracked = [position for position, result in enumerate(results) if result in whole.active]
         self.read, self.refusals = set[Node](), dict[int, str]()
         for position in self.tracked:
@@ -49,18 +55,17 @@ class Gradients:
                 self.read.update(self._derive([(position, None)])[1])
             except UnsupportedError as error:  # Raised again if that gradient ever arrives.
                 self.refusals[position] = str(error)
-        self.saved = [position for position, node in enumerate(whole.buffers) if node in self.read]
         self._backwards: dict[Given, Backward] = {}
 
     def _derive(self, given: Collection[tuple[int, Order | None]]) -> tuple[Chain, list[Node], dict[Node, int]]:
         wanted = [source for source in self.sources if source in self._whole.active]
         orders = {self.results[position]: order for position, order in given}
-        return gradient.backward(self.chain, wanted, orders, self._whole.saving.reused)
+        return gradient.backward(self.chain, wanted, orders, self._whole.reused)
 
     def backward(self, given: Given) -> Backward:
         if given not in self._backwards:
             chain, read, reached = self._derive(given)
-            reads = [self.saved.index(self._whole.buffers.index(node)) for node in read]
+            reads = [self._whole.saved.index(node) for node in read]
             reaches = {self.sources.index(node): position for node, position in reached.items()}
             self._backwards[given] = Backward(chain, self._whole.runner(chain), reads, reaches)
         return self._backwards[given]
@@ -70,7 +75,8 @@ class Gradients:
         orders = ((position, self.results[position].attrs[1]) for position in self.tracked)
         return tuple((position, None if order == tuple(sorted(order)) else order) for position, order in orders)
 
-    def __call__(self, ctx: Any, gradients: Sequence[Any]) -> list[Tensor | None]:
+    def __call__(self, ctx: Any, first: Any, gradients: Sequence[Any]) -> list[Tensor | None]:
+        """For the node `ctx`. The call's `first` node holds the saved tensors."""
         if torch.is_grad_enabled():
             raise UnsupportedError(f"{self.chain.name} is fused, and has no second derivative: drop create_graph=True")
         found: list[Any] = [None] * len(self.sources)
@@ -82,10 +88,12 @@ class Gradients:
             tensors = [_in_memory(gradients[position]) for position in arrived]
             usual = {} if is_plain else dict(self.usual_layouts())
             backward = self.backward(tuple(zip(arrived, map(_order, tensors) if is_plain else map(usual.get, arrived))))
-            saved = ctx.saved_tensors
+            # A checkpoint hands each saved tensor out only once, so a tap leaves them for the nodes after it.
+            saved = first.unpacked or first.saved_tensors
+            first.unpacked = [x.detach() for x in saved] if first.is_packed and ctx is not first else None
             if backward.chain.outputs:
                 run = backward.run if is_plain else self._whole.dispatched(backward.chain)
-                tensors += run([*tensors, *(saved[position] for position in backward.reads)], ctx.values)
+                tensors += run([*tensors, *(saved[position] for position in backward.reads)], first.values)
             for position, own in backward.reaches.items():
                 found[position] = tensors[own]
         for position in doubtful:
@@ -110,70 +118,95 @@ class Differentiable:
         runner: Callable[[Chain], Run],
         operator: Callable[[Chain], Run],
     ) -> None:
-        self.chain, self.saving, self.runner, self.dispatched = chain, saving, runner, functools.cache(operator)
-        self.forward, self.buffers = runner(chain), (*chain.inputs, *chain.outputs)
+        self.chain, self.runner, self.dispatched = chain, runner, functools.cache(operator)
         self.active = gradient.dependents(chain, wanted)
-        self.gradients = Gradients(self, chain.outputs, chain.inputs)
+        self._keep([], saving)
+        # In place of a copy of a whole table, the forward stores the rows that it took.
+        if parts := gradient.parts_read(chain, (saving.copied & self.gradients.read) - self.active):
+            self._keep(parts, saving)
         if not self.gradients.read.isdisjoint(chain.written):
             raise UnsupportedError(f"{chain.name} changes an argument in place, but its gradient needs the old values")
+        self.forward, buffers = runner(self.extended), (*chain.inputs, *self.extended.outputs)
+        self.saved = [node for node in buffers if node in self.gradients.read]
+        keepers = dict.fromkeys(saving.copied, _copy) | dict.fromkeys(saving.aliased, Tensor.detach)
+        self.keepers = [(buffers.index(node), keepers.get(node)) for node in self.saved]
         self.untracked = [position for position, node in enumerate(chain.outputs) if node not in self.active]
-        self._copied = [n for n, node in enumerate(chain.inputs) if node in saving.copied & self.gradients.read]
-        self._taps: list[Any] = [
-            (Gradients(self, results, sources), *([self.buffers.index(x) for x in xs] for xs in (results, sources)))
-            for results, sources in gradient.fed_results(chain, self.active, saving.observable)
-        ]
+        self._taps: list[tuple[Gradients, list[int], list[int]]] = []
+        watched = set(chain.inputs)
+        for results, sources in gradient.fed_results(chain, self.active, saving.observable):
+            positions, feeders = ([buffers.index(x) for x in xs] for xs in (results + sources, set(sources) - watched))
+            self._taps.append((Gradients(self, results, sources), positions, feeders))
+            watched.update(sources)
+
+    def _keep(self, values: Sequence[Node], saving: Saving) -> None:
+        """Have the forward store these `values` for the backward, in outputs that the caller doesn't get."""
+        stores = [Store(buffer("saved", value.shape, value.dtype), value) for value in values]
+        hidden, chain = [store.target for store in stores], self.chain
+        self.extended = replace(chain, outputs=(*chain.outputs, *hidden), stores=(*chain.stores, *stores))
+        self.reused = [*saving.reused, *hidden]
+        self.gradients = Gradients(self, chain.outputs, chain.inputs)
 
     def __call__(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> Sequence[Tensor]:
         modes.keep_for_recomputation()
-        kept = list(tensors)
-        for position in self._copied:
-            kept[position] = kept[position].detach().clone()
-        outputs = FusedChain.apply(self, values, kept, *tensors)
+        outputs = _apply_chain(self, values, *tensors)
         # A compiler makes one node of its whole graph, so nothing inside can be observed.
         if not self._taps or type(outputs[0]) not in PLAIN:
             return outputs
-        buffers, kept = [*tensors, *outputs], [*kept, *outputs]
-        for gradients, results, sources in self._taps:
-            watched = [_Watch.of(buffers[position]) for position in sources if position >= len(tensors)]
-            tapped = Tap.apply(gradients, values, kept, watched, *(buffers[n] for n in (*results, *sources)))
-            for position, tensor in zip(results, tapped):
+        buffers, count, publish = [*tensors, *outputs], len(tensors), PUBLISH.get()
+        first, watched = outputs[self.gradients.tracked[0]].grad_fn, []
+        for gradients, positions, feeders in self._taps:
+            for position in feeders:
+                seen = buffers[position]
+                if publish:
+                    seen, buffers[position] = publish(position - count, seen)
+                watched.append(_Watch(weakref.ref(seen), pytorch.hook_table(seen), seen.grad_fn))
+            tapped = _apply_tap(gradients, first, tuple(watched), *[buffers[position] for position in positions])
+            for position, tensor in zip(positions, tapped):
                 buffers[position] = tensor
-        return buffers[len(tensors) :]
+        return buffers[count:]
 
 
 class FusedChain(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, chain: Differentiable, values: Any, kept: list[Tensor], *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        outputs = tuple(chain.forward(tensors, values))
-        _set_up(ctx, chain.gradients, values, [*kept, *outputs], tensors)
-        ctx.mark_non_differentiable(*[outputs[position] for position in chain.untracked])
-        return outputs
+    def forward(ctx: Any, chain: Differentiable, values: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs = chain.forward(tensors, values)
+        buffers = (*tensors, *outputs)
+        ctx.save_for_backward(*[keep(buffers[n]) if keep else buffers[n] for n, keep in chain.keepers])
+        ctx.values, ctx.unpacked, ctx.is_packed = values, None, bool(pytorch.saved_tensor_hooks(False))
+        _set_up(ctx, chain.gradients, tensors)
+        if chain.untracked:
+            ctx.mark_non_differentiable(*[outputs[position] for position in chain.untracked])
+        return tuple(outputs[: len(chain.chain.outputs)])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (None, None, None, *_uncompiled(ctx.gradients)(ctx, gradients))
+        return (None, None, *_uncompiled(ctx.gradients)(ctx, ctx, gradients))
 
 
 class Tap(torch.autograd.Function):
     """It takes some results of a `FusedChain`, then what they were computed from, and returns those results."""
 
     @staticmethod
-    def forward(ctx: Any, gradients: Gradients, values: Any, kept: Any, watched: Any, *tensors: Tensor) -> Any:
-        count, ctx.watched = len(gradients.results), watched
-        _set_up(ctx, gradients, values, kept, tensors[count:])
-        return tuple(tensor.detach() for tensor in tensors[:count])
+    def forward(ctx: Any, gradients: Gradients, first: Any, watched: Any, *tensors: Tensor) -> Any:
+        count, ctx.first, ctx.watched = len(gradients.results), first, watched
+        _set_up(ctx, gradients, tensors[count:])
+        return tuple([tensor.detach() for tensor in tensors[:count]])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (None, None, None, None, *_uncompiled(_tap_backward)(ctx, gradients))
+        return (None, None, None, *_uncompiled(_tap_backward)(ctx, gradients))
+
+
+# The Python around PyTorch's own `apply` costs 3 µs, and serves only `torch.func`, under which no plan runs.
+_apply_chain, _apply_tap = (super(torch.autograd.Function, node).apply for node in (FusedChain, Tap))  # type: ignore[misc]
+
+pytorch.note_prehooks(FusedChain, Tap)
 
 
 def _tap_backward(ctx: Any, gradients: Sequence[Any]) -> list[Tensor | None]:
     if pytorch.is_plain_backward() and not any(ctx.watched):
         return [*gradients, *[None] * len(ctx.gradients.sources)]
-    return [*[None] * len(gradients), *ctx.gradients(ctx, gradients)]
+    return [*[None] * len(gradients), *ctx.gradients(ctx, ctx.first, gradients)]
 
 
 class _Watch(NamedTuple):
@@ -181,23 +214,24 @@ class _Watch(NamedTuple):
 
     tensor: weakref.ref[Tensor]
     hooks: dict[int, Any]
-
-    @staticmethod
-    def of(tensor: Tensor) -> _Watch:
-        handle = tensor.register_hook(bool)
-        handle.remove()
-        return _Watch(weakref.ref(tensor), handle.hooks_dict_ref())
+    node: Any
 
     def __bool__(self) -> bool:
-        return bool(self.hooks) or getattr(self.tensor(), "retains_grad", False)
+        return bool(self.hooks) or pytorch.has_prehook(self.node) or getattr(self.tensor(), "retains_grad", False)
 
 
-def _set_up(ctx: Any, gradients: Gradients, values: Any, buffers: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*[buffers[position] for position in gradients.saved])
+def _set_up(ctx: Any, gradients: Gradients, sources: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
-    ctx.gradients, ctx.values = gradients, values
+    ctx.gradients = gradients
     if gradients.refusals:
         ctx.kinds = [(tensor.shape, tensor.dtype) for tensor in sources]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """An expanded tensor stays so."""
+    if 0 not in tensor.stride():
+        return tensor.clone()
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())].clone().expand(tensor.shape)
 
 
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -214,6 +248,9 @@ def _order(tensor: Tensor) -> Order | None:
 
 def _in_memory(tensor: Tensor) -> Tensor:
     """Autograd may hand over zeros that have no memory, or values whose negation is still owed."""
-    if type(tensor) in PLAIN and not tensor.data_ptr():
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    try:
+        if type(tensor) in PLAIN and not tensor.data_ptr():
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    except RuntimeError:
+        raise UnsupportedError("a fused backward can't take a batch of gradients; run the forward unfused") from None
     return tensor.resolve_neg() if tensor.is_neg() else tensor

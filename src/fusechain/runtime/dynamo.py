@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ..graph.tree import build_record
 from ..internals import dynamo
 from ..internals.dynamo import graph_break, guard_scalar
 from ..tracing import captured
@@ -178,5 +179,5 @@ def _decode(code: Any, taken: Iterator[Any]) -> Any:
     if tag == "partial":
         return functools.partial(parts[0], *parts[1], **parts[2])
     if tag == "record":
-        return _OBJECTS[code[1]](**parts[0])
+        return build_record(_OBJECTS[code[1]], list(parts[0]), list(parts[0].values()))
     return dict(zip(code[1], parts)) if tag == "dict" else parts if tag == "list" else tuple(parts)

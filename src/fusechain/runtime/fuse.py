@@ -116,7 +116,9 @@ class Fused:
         is_watched = bool(pytorch.dispatch_modes())
         with pytorch.without_dispatch_modes() if is_watched else contextlib.nullcontext():
             traced = trace(self.function, args, kwargs, device, unbatched)
-        if is_sharded:
+        if traced.needs_pytorch and torch.is_grad_enabled():
+            prepared = planning.in_pytorch(traced, self.function)
+        elif is_sharded:
             prepared = planning.sharded(traced, call)
         elif kinds or is_watched:
             prepared = planning.through_operator(traced, is_compiled=bool(kinds))

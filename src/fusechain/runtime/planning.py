@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -52,6 +53,11 @@ def through_operator(traced: Trace, *, is_compiled: bool) -> Prepared:
         writer.require([f"{traced.code.constant(pytorch.dispatch_modes)}()"])
     _hand_over(writer, traced, (not is_compiled and differentiable(traced, Operator)) or Operator(traced.chain))
     return Prepared(writer.finish(results.render(traced.result, writer.variables, traced.code)), traced)
+
+
+def in_pytorch(traced: Trace, function: Callable[..., Any]) -> Prepared:
+    plan = _checked(traced).finish(f"{traced.code.constant(function)}(*args, **kwargs)")
+    return Prepared(plan, replace(traced, chain=replace(traced.chain, stores=())))
 
 
 def differentiable(traced: Trace, runner: Any, private: Collection[Node] | None = None) -> Differentiable | None:

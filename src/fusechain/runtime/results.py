@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from ..graph import expr, tree
 from ..graph.chain import Node, UnsupportedError
 from ..graph.code import Code
@@ -23,7 +25,9 @@ def render(result: Any, variables: Mapping[Node, str], code: Code) -> str:
             return code.constant(item)
         keys, parts = found.keys, list(map(text, found.items))
         if found.is_record:
-            return f"{code.constant(found.kind)}({', '.join(map('{}={}'.format, keys, parts))})"
+            return f"{code.constant(tree.build_record)}({code.constant(found.kind)}, {keys}, [{', '.join(parts)}])"
+        if found.kind is tree.Shape:
+            return f"{code.constant(torch.Size)}([{', '.join(parts)}])"
         if found.kind is dict:
             return f"{{{', '.join(map('{}: {}'.format, map(code.constant, keys), parts))}}}"
         return f"[{', '.join(parts)}]" if found.kind is list else f"({''.join(map('{}, '.format, parts))})"

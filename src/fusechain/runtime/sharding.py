@@ -10,15 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor.experimental import implicit_replication
 
 from ..graph import expr
 from ..graph.chain import Node, UnsupportedError
 from ..graph.expr import Expr
 from ..graph.tree import leaves, map_leaves
 from ..internals import pytorch
+from ..kernel import driver
+from ..tracing import gradient
 from ..tracing.arguments import example_value
 from ..tracing.axes import Axes, Place
 from ..tracing.trace import Trace, trace
+from .autograd import PUBLISH
 
 
 class Sharded:
@@ -29,6 +33,8 @@ class Sharded:
         self.results = [leaf for leaf in leaves(traced.result) if isinstance(leaf, Node)]
         given = (*(node.shape for node in self.chain.inputs), *(size for _, size in traced.numbers))
         self.symbols = list(dict.fromkeys(expr.symbols(given)))
+        active = gradient.dependents(self.chain, [x.node for x in traced.operands if x.tensor.requires_grad])
+        self._has_fed_results = any(gradient.fed_results(self.chain, active, self.chain.outputs))
         self._verdicts: dict[Any, bool] = {}
 
     def __call__(
@@ -59,19 +65,41 @@ class Sharded:
                 Shard(own[0]) if own else otherwise() if split else Replicate() for own, split in zip(places, splits)
             ]
 
-        local = []
+        placed, local = [], []
         for node, tensor in zip(self.chain.inputs, spread):
             moves = list(tensor.placements) != placements(node)
-            if moves:
-                if node in self.chain.written:
-                    raise UnsupportedError(f"{node.attrs[0]} is written, so it must be placed as {placements(node)}")
-                tensor = tensor.redistribute(mesh, placements(node))
+            if moves and node in self.chain.written:
+                raise UnsupportedError(f"{node.attrs[0]} is written, so it must be placed as {placements(node)}")
+            placed.append(tensor.redistribute(mesh, placements(node)) if moves else tensor)
             # What every rank holds whole, such as a weight, gets only that rank's rows' share of its gradient.
-            part = tensor.to_local(grad_placements=placements(node, Partial))
+            part = placed[-1].to_local(grad_placements=placements(node, Partial))
             # PyTorch 2.11 leaves padding in an uneven axis that it gathers, which `view` would refuse.
-            local.append(part.contiguous() if moves and tensor.is_contiguous() else part)
+            local.append(part.contiguous() if moves and placed[-1].is_contiguous() else part)
+        if self._has_fed_results and torch.is_grad_enabled() and not driver.target_of(tensors[0].device):
+            # With no kernel there is no tap, so only DTensor's own operations can lead one result into another.
+            args, kwargs = _replaced((args, kwargs), tensors, placed)
+            with implicit_replication():
+                return self.call.fused.function(*args, **kwargs)
         args, kwargs = _replaced((args, kwargs), tensors, local)
+        shapes, published = list(shapes), dict[int, Tensor]()
         described = zip(self.results, shapes)
+
+        def joined(part: Tensor, node: Node, shape: Any) -> DTensor:
+            placed = placements(node)
+            # Under torch.compile, the comparison would guard on the sizes.
+            assert torch.compiler.is_compiling() or part.shape == _local_shape(shape, mesh, placed), (
+                f"{self.chain.name} made a part of shape {list(part.shape)} for {list(shape)} placed as {placed}"
+            )
+            order = sorted(range(part.ndim), key=lambda axis: (-part.stride()[axis], axis))
+            return DTensor.from_local(part, mesh, placed, shape=shape, stride=_strides(shape, order))
+
+        def publish(position: int, part: Tensor) -> tuple[Tensor, Tensor]:
+            if (node := self.chain.outputs[position]) not in self.results:
+                return part, part
+            tensor = joined(part, node, shapes[self.results.index(node)])
+            alias = tensor.to_local()
+            published[id(alias)] = tensor
+            return tensor, alias
 
         def whole(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
@@ -79,15 +107,13 @@ class Sharded:
             node, shape = next(described)
             if node in self.chain.inputs:
                 return tensors[self.chain.inputs.index(node)]
-            placed = placements(node)
-            # Under torch.compile, the comparison would guard on the sizes.
-            assert torch.compiler.is_compiling() or leaf.shape == _local_shape(shape, mesh, placed), (
-                f"{self.chain.name} made a part of shape {list(leaf.shape)} for {list(shape)} placed as {placed}"
-            )
-            order = sorted(range(leaf.ndim), key=lambda axis: (-leaf.stride()[axis], axis))
-            return DTensor.from_local(leaf, mesh, placed, shape=shape, stride=_strides(shape, order))
+            return published[id(leaf)] if id(leaf) in published else joined(leaf, node, shape)
 
-        return map_leaves(whole, self.call(*args, **kwargs))
+        token = PUBLISH.set(publish)
+        try:
+            return map_leaves(whole, self.call(*args, **kwargs))
+        finally:
+            PUBLISH.reset(token)
 
     def _shares(
         self, values: Mapping[Expr, Any], splits: Sequence[set[Place]], counts: Sequence[int]

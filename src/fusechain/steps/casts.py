@@ -151,7 +151,7 @@ def rounded(formula: Callable[..., Node], *operands: Operand, floating: bool = F
     return cast(formula(*widened), dtype)
 
 
-@spells("Tensor.to", "Tensor.type", "Tensor.type_as", kind="maybe view")
+@spells("Tensor.to", "Tensor.type_as", kind="maybe view")
 def _to(x: Node, *args: Any, non_blocking: bool = False, on_host: bool = True, **kwargs: Any) -> Node:
     fresh = kwargs.pop("copy", False)
     if is_packed := kwargs.get("memory_format") is torch.contiguous_format:

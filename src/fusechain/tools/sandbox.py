@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import random
+import sys
 import types
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -12,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..graph.tree import map_leaves
+from ..graph.tree import leaves
 
 
 class _Detaching(torch.overrides.TorchFunctionMode):
@@ -20,24 +22,17 @@ class _Detaching(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[1].setdefault(
-                id(args[0]), copy.deepcopy(args[1].setdefault(object(), args[0].detach()), args[1])
-            )
+            tensor, memo = args
+            detached = memo.setdefault(object(), tensor.detach())  # It must outlive its id in the memo.
+            return memo.setdefault(id(tensor), copy.deepcopy(detached, memo).requires_grad_())
         return function(*args, **(kwargs or {}))
 
 
 def copied(arguments: Any) -> Any:
     """A deep copy keeps strides, alignment, which tensors share memory, and which require a gradient."""
-    memo: dict[Any, Any] = {}
-
-    def copy_of(leaf: Any) -> Any:
-        if callable(leaf) or isinstance(leaf, types.ModuleType):
-            return leaf
-        result = copy.deepcopy(leaf, memo)
-        return result.requires_grad_() if isinstance(leaf, Tensor) and leaf.requires_grad else result
-
+    kept = {id(leaf): leaf for leaf in leaves(arguments) if callable(leaf) or isinstance(leaf, types.ModuleType)}
     with _Detaching():
-        return map_leaves(copy_of, arguments)
+        return copy.deepcopy(arguments, kept)
 
 
 @contextlib.contextmanager
@@ -46,10 +41,15 @@ def preserved(model: nn.Module) -> Iterator[None]:
     tables = [table for module in model.modules() for table in (vars(module), *vars(module).values())]
     contents = [(table, table.copy()) for table in tables if type(table) in (dict, OrderedDict, list)]
     buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers() if not buffer.is_meta]
+    numpy = getattr(sys.modules.get("numpy"), "random", None)  # PyTorch has imported it, if it is installed.
+    draws = random.getstate(), numpy and numpy.get_state()
     try:
         with torch.random.fork_rng({parameter.device for parameter in model.parameters() if parameter.is_cuda}):
             yield
     finally:
+        random.setstate(draws[0])
+        if numpy:
+            numpy.set_state(draws[1])
         for table, before in contents:
             if isinstance(table, list):
                 table[:] = before

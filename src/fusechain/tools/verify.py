@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..graph.tree import map_leaves, tensors_in
+from ..graph.tree import contents, map_leaves, tensors_in
 from ..internals import pytorch
+from ..ops.quantization import Quantized
 from ..patching.patch import patch, patch_of, unpatch
 from ..patching.watching import WATCHER
 from ..runtime.fuse import fuse
@@ -109,6 +110,8 @@ def _verify_model(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any])
             WATCHER.reset(token)
 
     differences, notes = _end_to_end(watched)
+    if not differences:
+        differences.append(Difference("the model's result, which holds no tensor to compare", 0, torch.inf, FP32_LIMIT))
     return Verification((*differences, *(replace(x, name=name) for name, x in chains.items())), bool(chains), notes)
 
 
@@ -133,7 +136,9 @@ def _end_to_end(run: Callable[[Nudge | None], dict[str, Any]]) -> tuple[list[Dif
     for name, theirs in expected.items():
         ulp = torch.finfo(theirs.dtype).eps / 2 if theirs.is_floating_point() else 0
         limit = max(MARGIN * max(errors.get(name, 0), usual, ulp), FP32_LIMIT)
-        differences.append(_difference(name, found.get(name, torch.full_like(theirs, 0)), theirs, limit))
+        differences.append(_difference(name, found.get(name, torch.zeros_like(theirs)), theirs, limit))
+    if MARGIN * usual >= 1:  # Then any result would pass.
+        differences.append(Difference("eager PyTorch against itself, so that nothing can be verified", 0, usual, 0.25))
     if "failure" in found and not notes:
         differences.append(Difference(f"the backward, which raised {found['failure']}", 0, torch.inf, FP32_LIMIT))
     return differences, notes
@@ -144,7 +149,19 @@ def _function_gradients(call: Any, args: Sequence[Any], kwargs: dict[str, Any], 
     leaves = {f"tensor argument {n}": x for n, x in enumerate(tensors_in(arguments)) if x.requires_grad}
     if nudge:
         arguments = map_leaves(lambda x: nudge(x) if getattr(x, "requires_grad", False) else x, arguments)
-    return _gradients(lambda: tensors_in(call(*arguments[0], **arguments[1])), leaves, nudge)[1]
+    return _gradients(lambda: _unquantised(call(*arguments[0], **arguments[1])), leaves, nudge)[1]
+
+
+def _unquantised(result: Any) -> list[Tensor]:
+    """A quantised result has no gradient."""
+    if isinstance(result, Quantized):
+        return []
+    return [result] if isinstance(result, Tensor) else [x for item in contents(result) for x in _unquantised(item)]
+
+
+def _outputs(result: Any) -> list[Tensor]:
+    """A model may return its tensors in a plain object."""
+    return tensors_in(result) or tensors_in(getattr(result, "__dict__", None))
 
 
 def _model_results(
@@ -160,7 +177,7 @@ def _model_results(
         for module in model.modules() if nudge else ():
             if next(module.parameters(recurse=False), None) is not None:
                 module.register_forward_hook(nudged)
-        outputs, gradients = _gradients(lambda: tensors_in(model(*arguments[0], **arguments[1])), leaves, nudge)
+        outputs, gradients = _gradients(lambda: _outputs(model(*arguments[0], **arguments[1])), leaves, nudge)
     return {f"output {n}": output.detach() for n, output in enumerate(outputs) if output.numel()} | gradients
 
 
@@ -207,11 +224,12 @@ def _difference(name: str, ours: Tensor, theirs: Tensor, limit: float) -> Differ
         return Difference(name, 0.0, torch.inf, limit)
     if ours.itemsize == 1 and ours.dtype != torch.bool:
         limit = max(limit, 2.0**-5)  # A value on a tie may go either way, and these steps are coarse.
+    ours, theirs = (x.to_dense() if x.layout != torch.strided else x for x in (ours, theirs))
     a, b = (
         torch.view_as_real(x) if x.is_complex() else x.view(torch.uint8) if x.dtype == torch.float4_e2m1fn_x2 else x
         for x in (ours.detach(), theirs.detach())
     )
-    a, b = (x.to_dense().double() for x in (a, b))
+    a, b = (x.double() for x in (a, b))
     same = (a == b) | (a.isnan() & b.isnan())
     if same.all():
         return Difference(name, 1.0, 0.0, limit)

@@ -16,7 +16,7 @@ from ..graph import tree
 from ..graph.chain import UnsupportedError
 from ..graph.code import Code
 from ..graph.tree import is_constant
-from .survey import CALLABLES, Reference, Survey, is_users, plain_function
+from .survey import CALLABLES, Reference, Survey, plain_function
 
 # PyTorch's functions that tell a mode, and those that tell it for a kind of device.
 _MODES = (
@@ -40,10 +40,10 @@ def _same(a: Any, b: Any) -> bool:
 def condition(code: Code, value: Any, source: str, name: str) -> str:
     """A Python expression that holds while `source` still means `value`."""
     kind = type(value)
+    if kind in (types.MethodType, types.BuiltinMethodType) and isinstance(value.__self__, type):
+        return f"{source} == {code.constant(value)}"  # Each look-up binds the method anew.
     if tree.is_singleton(value) or kind is object or isinstance(plain_function(value), (*CALLABLES, functools.partial)):
         return f"{source} is {code.constant(value)}"
-    if kind is types.MethodType and isinstance(value.__self__, type) and is_users(value.__func__):
-        return f"{source} == {code.constant(value)}"
     if kind in (int, str):
         same = code.constant(value)
         return f"{source} is {same} or (type({source}) is {code.constant(kind)} and {source} == {same})"
@@ -68,7 +68,9 @@ def same_structure(code: Code, value: Any, found: tree.Branch, source: str) -> s
     same_type = f"type({source}) is {code.constant(type(value))}"
     if found.kind is dict:
         return f"{same_type} and list({source}) == {code.constant(found.keys)}"
-    return same_type if found.is_record else f"{same_type} and len({source}) == {len(found.keys)}"
+    if not found.is_record:
+        return f"{same_type} and len({source}) == {len(found.keys)}"
+    return f"{same_type} and len({source}.__dict__) == {len(vars(value))}" if hasattr(value, "__dict__") else same_type
 
 
 def item_source(code: Code, found: tree.Branch, source: str, key: Any) -> str:
@@ -79,6 +81,13 @@ def item_source(code: Code, found: tree.Branch, source: str, key: Any) -> str:
 
 def environment_conditions(code: Code, variables: Collection[str]) -> Iterator[str]:
     yield from (f"{code.constant(os.getenv)}({name!r}) == {os.getenv(name)!r}" for name in sorted(variables))
+
+
+def method_conditions(code: Code, survey: Survey) -> Iterator[str]:
+    """Expressions that hold while nobody has replaced a method of tensors that the user's code may call."""
+    for name in sorted(survey.names) if survey.has_user_code else ():
+        if isinstance(method := getattr(torch.Tensor, name, None), types.FunctionType | types.MethodDescriptorType):
+            yield f"{code.constant(torch.Tensor)}.{name} is {code.constant(method)}"
 
 
 def query_conditions(code: Code, survey: Survey) -> Iterator[str]:

@@ -88,5 +88,8 @@ def _order(tensor: Tensor) -> Order:
 @contextlib.contextmanager
 def _saved_storages() -> Iterator[list[Any]]:
     saved: list[Any] = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.untyped_storage()), lambda _: _):
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.untyped_storage()), lambda x: x)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError):  # The caller has forbidden such hooks. Then nothing counts as kept.
+            stack.enter_context(hooks)
         yield saved

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import itertools
 import os
 import sys
 import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
@@ -23,6 +25,7 @@ _IMPURE_BUILTINS = (print, input)
 _EXCUSED = ("importlib", "_frozen_importlib", "warnings", "_py_warnings")  # These act only the first time anyway.
 _ENVIRONMENT = type(os.environ).__getitem__.__code__
 _MISSING = object()
+T = TypeVar("T")
 
 _errors = ContextVar[list[Exception]]("errors")
 
@@ -39,13 +42,16 @@ def refuse(reason: str) -> NoReturn:
 
 @contextlib.contextmanager
 def refused(name: str, survey: Survey, arguments: Any, variables: set[str]) -> Iterator[None]:
-    """Raise if the function within has any effect, and undo it. The environment `variables` that it reads are noted."""
+    """Raise if the function within has any effect. The environment `variables` that it reads are noted."""
     errors: list[Exception] = []
-    token = _errors.set(errors)
-    undo = [*_watch_containers([arguments, *survey.objects]), *_watch_names(survey)] if survey.has_user_code else []
+    token, raised_before = _errors.set(errors), sys.exc_info()[1]
+    containers = [*_watch_containers([arguments, *survey.objects])] if survey.has_user_code else []
+    names = [*_watch_names(survey)] if survey.has_user_code else []
     # Only one profiler can be set, and the user's comes first.
     is_profiled = survey.has_user_code and sys.getprofile() is None
     is_tracked = any(x.requires_grad for x in tree.tensors_in(arguments))
+    if survey.has_user_code and not is_profiled and any(_needs_watching(x, is_tracked) for x in survey.reachable):
+        raise UnsupportedError(f"{name} can't be traced while a profiler is on; call it once before profiling")
     try:
         if is_profiled:
             sys.setprofile(functools.partial(_watch_calls, name, sys._getframe(2), variables, is_tracked))
@@ -54,13 +60,39 @@ def refused(name: str, survey: Survey, arguments: Any, variables: set[str]) -> I
         if is_profiled:
             sys.setprofile(None)
         _errors.reset(token)
-        changed = [what for what, restore in undo if restore()]
-    if changed:
-        raise UnsupportedError(f"{name} changes {changed[0]}, which later calls wouldn't; return the value instead")
+        changes = [watch for watch in (*containers, *names) if watch.has_changed()]
+        if sys.exc_info()[1] is not raised_before:
+            _restore(changes)
+    if changes:
+        raise _ChangeError(name, changes, is_doubtful=not any(watch in names for watch in changes))
     if errors and isinstance(errors[0], UnsupportedError):
         raise errors[0]
     if errors:
         raise UnsupportedError(f"{name} catches an operation's error; catch it outside the function") from errors[0]
+
+
+class _ChangeError(UnsupportedError):
+    def __init__(self, name: str, changes: list[Watch], *, is_doubtful: bool) -> None:
+        super().__init__(f"{name} changes {changes[0].what}, which later calls wouldn't; return the value instead")
+        self.changes, self.is_doubtful = changes, is_doubtful
+
+
+def unless_repeated(attempt: Callable[[], T]) -> T:
+    """Another thread may have changed a container. Only a change that comes again is the function's, and is undone."""
+    try:
+        return attempt()
+    except _ChangeError as error:
+        changes, refusal = error.changes, UnsupportedError(str(error))
+        if error.is_doubtful:
+            with contextlib.suppress(Exception):
+                return attempt()
+    _restore(changes)
+    raise refusal
+
+
+def _restore(changes: list[Watch]) -> None:
+    for watch in changes:
+        watch.restore()
 
 
 @contextlib.contextmanager
@@ -90,6 +122,14 @@ def _watch_calls(
         note_error(UnsupportedError(reason))
 
 
+def _needs_watching(value: Any, is_tracked: bool) -> bool:
+    if isinstance(owner := getattr(value, "__self__", value), type) and issubclass(owner, torch.autograd.Function):
+        return is_tracked and torch.is_grad_enabled()
+    if isinstance(value, types.ModuleType):
+        return value is os or value.__name__ in _IMPURE_MODULES
+    return value is os.environ or value is os.getenv or (inspect.isroutine(value) and _is_impure(value))
+
+
 def _is_custom_function(function: Any) -> bool:
     owner = getattr(function, "__self__", None)
     return function.__name__ == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
@@ -97,7 +137,7 @@ def _is_custom_function(function: Any) -> bool:
 
 def _is_impure(function: Any) -> bool:
     owner = getattr(function, "__self__", None)
-    module = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
+    module = getattr(function, "__module__", None) or (owner if isinstance(owner, type) else type(owner)).__module__
     return module in _IMPURE_MODULES or function in _IMPURE_BUILTINS
 
 
@@ -109,49 +149,53 @@ def _is_excused(frame: Any, root: types.FrameType) -> bool:
     return False
 
 
-Undo = tuple[str, Callable[[], bool]]  # What is watched, and a function that restores it and says if it had changed.
+class Watch(NamedTuple):
+    what: str
+    has_changed: Callable[[], bool]
+    restore: Callable[[], None]
 
 
-def _watch_containers(values: list[Any]) -> Iterator[Undo]:
+def _watch_containers(values: list[Any]) -> Iterator[Watch]:
     for value in values:
-        held = (
-            value if isinstance(value, list | dict | set) else tree.branch(value) and getattr(value, "__dict__", None)
-        )
-        if held is not None:
-            yield f"a {type(value).__name__} from outside", functools.partial(_restore_contents, held, held.copy())
+        is_container = isinstance(value, list | dict | set)
+        if (held := value if is_container else tree.branch(value) and getattr(value, "__dict__", None)) is not None:
+            yield _watch_contents(held, f"a {type(value).__name__} from outside")
         elif (found := tree.branch(value)) and found.is_record and not isinstance(value, tuple):  # It has slots.
             yield from (_watch_attribute(value, key, f"{type(value).__name__}.{key}") for key in found.keys)
         yield from _watch_containers(tree.contents(value))
 
 
-def _restore_contents(container: Any, before: Any) -> bool:
-    if list(map(id, tree.contents(container))) == list(map(id, tree.contents(before))):
-        return False
-    if isinstance(container, set) and container == before:  # A copy may have another order.
-        return False
-    container.clear()
-    container.extend(before) if isinstance(container, list) else container.update(before)
-    return True
+def _watch_contents(container: Any, what: str) -> Watch:
+    before = container.copy()
+
+    def has_changed() -> bool:
+        if isinstance(container, set):  # A copy may have another order.
+            return container != before
+        return list(map(id, tree.contents(container))) != list(map(id, tree.contents(before)))
+
+    def restore() -> None:
+        container.clear()
+        container.extend(before) if isinstance(container, list) else container.update(before)
+
+    return Watch(what, has_changed, restore)
 
 
-def _watch_names(survey: Survey) -> Iterator[Undo]:
-    for holder, key, label in survey.assignable():
-        yield _watch_attribute(holder, key, label)
+def _watch_names(survey: Survey) -> Iterator[Watch]:
+    return itertools.starmap(_watch_attribute, survey.assignable())
 
 
-def _watch_attribute(holder: Any, key: str, label: str) -> Undo:
+def _watch_attribute(holder: Any, key: str, what: str) -> Watch:
     def read() -> Any:
         if isinstance(holder, dict | type | types.ModuleType):
             return (holder if isinstance(holder, dict) else vars(holder)).get(key, _MISSING)
         return getattr(holder, key, _MISSING)
 
-    def restore(before: Any = read()) -> bool:  # noqa: B008
-        if read() is before or isinstance(read(), types.ModuleType):  # An import adds a module to its package.
-            return False
+    def restore() -> None:
         if isinstance(holder, dict):
-            holder.pop(key) if before is _MISSING else holder.update({key: before})
-        else:
+            holder.pop(key, None) if before is _MISSING else holder.update({key: before})
+        elif read() is not before:
             delattr(holder, key) if before is _MISSING else setattr(holder, key, before)
-        return True
 
-    return label, restore
+    before = read()
+    # An import adds a module to its package.
+    return Watch(what, lambda: read() is not before and not isinstance(read(), types.ModuleType), restore)

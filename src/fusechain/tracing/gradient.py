@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torch.nn import Parameter
+
 from ..graph import expr, strides
 from ..graph.chain import Chain, Node, Store, UnsupportedError, buffer, rewrite, topological
 from ..graph.strides import Order
@@ -23,6 +25,7 @@ class Saving(NamedTuple):
     reused: Collection[Node]  # The outputs that it may read in place of recomputing them.
     copied: frozenset[Node]  # The inputs of which it must keep a copy, if it reads them.
     observable: Collection[Node]  # The outputs whose gradients the caller can observe.
+    aliased: Collection[Node] = ()  # The inputs that it keeps under another name, as the caller may assign `.data`.
 
     @staticmethod
     def of_chain(chain: Chain) -> Saving:
@@ -38,10 +41,34 @@ class Saving(NamedTuple):
         """
         chain, safe = traced.chain, {*traced.saved, *(private or ())}
         rows = max((_rows(node) for node in (*chain.inputs, *chain.outputs)), key=len, default=())
-        activations = {x.node for x in traced.operands if x.tensor.requires_grad and rows and _rows(x.node) == rows}
-        safe |= activations if private is None else activations & traced.saved_as_copy
+        tracked = [x.node for x in traced.operands if x.tensor.requires_grad and not isinstance(x.tensor, Parameter)]
+        activations = {node for node in tracked if rows and _rows(node) == rows}
+        aliased = (activations if private is None else activations & traced.saved_as_copy) - safe
+        safe |= aliased
         reused = [node for node in _worth_reading(chain) if node in safe or node in traced.saved_as_copy]
-        return Saving(reused, frozenset(chain.inputs) - safe, set(chain.outputs).difference(private or ()))
+        return Saving(reused, frozenset(chain.inputs) - safe, set(chain.outputs).difference(private or ()), aliased)
+
+
+def parts_read(chain: Chain, tables: Collection[Node]) -> list[Node]:
+    """For each of these inputs that the chain only slices or indexes, the parts that it takes."""
+    users: dict[Node, list[Node]] = {}
+    for node in chain.nodes():
+        for operand in node.operands:
+            users.setdefault(operand, []).append(node)
+
+    def parts(node: Node) -> list[Node] | None:
+        found: list[Node] = []
+        for user in users.get(node, ()):
+            is_look_up = user.op == "take" and user.operands[0] is node
+            if is_look_up or (user.op == "slice" and _rows(user) != _rows(node)):
+                found.append(user)
+            elif user.op in ("reshape", "permute", "detach") and (inner := parts(user)):
+                found += inner
+            else:
+                return None
+        return found
+
+    return [part for table in chain.inputs if table in tables for part in parts(table) or ()]
 
 
 def dependents(chain: Chain, inputs: Collection[Node]) -> set[Node]:

@@ -32,6 +32,9 @@ class Symbolic:
     def __abs__(self) -> Any:
         return wrap(expr.apply("abs", self.expression))
 
+    def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> Any:
+        return getattr(function, method)(*(x.read() if isinstance(x, Symbolic) else x for x in operands), **options)
+
     def __getattr__(self, name: str) -> Any:
         getattr(self.__class__, name)  # PyTorch probes for attributes that numbers lack. That mustn't guard.
         return getattr(self.read(), name)
@@ -50,6 +53,8 @@ class SymbolicFloat(Symbolic, torch.SymFloat):  # type: ignore[misc]
 def wrap(number: Any) -> Any:
     if not isinstance(number, Expr):
         return number
+    if sizes.current().are_read:
+        return sizes.current().read(number)
     return SymbolicFloat(number) if expr.is_float(number) else SymbolicInt(number)
 
 

@@ -21,6 +21,7 @@ Path = tuple[Node, ...]  # View steps, from the whole memory to a part of it.
 
 # Stands for memory that an indexed write has changed. It is an error only if a result depends on it.
 UNREADABLE = "unreadable"
+_NAMED_DTYPES = (torch.double, torch.float, torch.half, torch.bfloat16, torch.long, torch.int, torch.uint8, torch.bool)
 
 
 def follow(path: Path, node: Node) -> Node:
@@ -123,7 +124,7 @@ class Proxy(torch.Tensor):
         return proxy
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> Any:  # type: ignore[override]
         return torch.nn.Parameter if self.is_parameter else torch.Tensor
 
     def __getattr__(self, name: str) -> Any:
@@ -172,6 +173,11 @@ class Proxy(torch.Tensor):
     def __repr__(self, **unused: Any) -> str:  # type: ignore[override]
         return f"Proxy({self._seen[1]}, {self.dtype})"
 
+    def type(self, dtype: Any = None, **options: Any) -> Any:  # type: ignore[override]
+        """PyTorch also names a dtype and a device by a string, such as ``torch.cuda.HalfTensor``."""
+        names = {in_tracer(_type_name, self, kind, self.device): kind for kind in (self.dtype, *_NAMED_DTYPES)}
+        return next(iter(names)) if dtype is None else self.to(names.get(dtype, dtype), **options)
+
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
 
@@ -198,6 +204,10 @@ class Proxy(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise RuntimeError("a value from inside a fused function was used after the function returned")
+
+
+def _type_name(dtype: torch.dtype, device: torch.device) -> str:
+    return torch.empty(0, dtype=dtype, device=device).type()
 
 
 @spelled_by

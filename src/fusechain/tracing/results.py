@@ -27,6 +27,7 @@ class Results:
             original = _original(proxy)
             self._paths[original.memory].append(original.path)
         self.stores: list[Store] = []
+        self.has_feeding_view = False
         self.tree = map_leaves(self._result, returned)
         self.outputs = tuple(self._buffers.values())
 
@@ -52,11 +53,7 @@ class Results:
             if id(leaf) not in self._buffers:
                 self._allocate(id(leaf), leaf.node, leaf.strides.order)
             return self._buffers[id(leaf)]
-        if leaf.path and leaf.tracked and self._feeds_another(leaf):
-            raise UnsupportedError(
-                f"{self._name} returns a view of an argument or of another result, and a value computed from that "
-                "view, so the view's gradient would lack a part; take the view outside the function"
-            )
+        self.has_feeding_view |= bool(leaf.path and leaf.tracked and self._feeds_another(leaf))
         return self._view(leaf)
 
     def _is_shared(self, memory: Memory) -> bool:

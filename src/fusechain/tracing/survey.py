@@ -83,6 +83,7 @@ class Survey:
         self.names = {"forward"}  # PyTorch calls it.
         self.has_user_code = False
         self.asks_identity = False  # Whether it may ask if two tensors are the same object.
+        self.tests_number_types = False  # Whether it may ask ``type(eps) is float``.
         self.queries: dict[Any, None] = {}  # PyTorch's functions that tell a mode or a setting.
         self._assigned: list[Reference] = []
         self._attribute_names: set[str] = set()  # Those that are assigned or deleted.
@@ -100,6 +101,10 @@ class Survey:
     @property
     def objects(self) -> list[Any]:
         return [reference.value for reference in self.references.values()]
+
+    @property
+    def reachable(self) -> list[Any]:
+        return list(self._seen.values())
 
     def assignable(self) -> Iterator[Reference]:
         """The globals, closure variables and attributes of the user's own objects that the code may assign."""
@@ -191,6 +196,7 @@ class Survey:
                 test = next((n for n, item in enumerate(following) if item.opname in _COMPARISONS), 0)
                 if any(item.argval in ("Tensor", "Parameter") for item in following[:test]):
                     raise UnsupportedError(f"{function.__name__} tests a tensor's type(); use isinstance")
+                self.tests_number_types |= any(item.argval in ("int", "float") for item in following[:test])
 
     def _read_path(self, place: tuple[Any, str], name: str, attributes: list[str], reader: str) -> None:
         value = self._add(*place, f"{name}, which {reader} uses,")

@@ -41,17 +41,22 @@ class Trace:
     # The buffers that eager PyTorch would keep for its backward, and those of which it would keep a converted copy.
     saved: frozenset[Node]
     saved_as_copy: frozenset[Node]
+    needs_pytorch: bool  # A returned view has fed another result, and only PyTorch's graph gives its whole gradient.
 
 
 def trace(
     function: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, unbatched: Collection[int] = ()
 ) -> Trace:
     """Sizes of 1 that meet are taken to grow together, except the first axis of the operands at `unbatched`."""
-    traced = _trace(function, args, kwargs, Arguments(Code(RESERVED), device, (), unbatched))
+
+    def attempt(merged: Sequence[torch.Tensor] = ()) -> Trace:
+        return _trace(function, args, kwargs, Arguments(Code(RESERVED), device, merged, unbatched))
+
+    traced = effects.unless_repeated(attempt)
     # A write must show in every argument that is the same view, so those become one operand.
     written = [operand.tensor for operand in traced.operands if operand.node in traced.chain.written]
     if sum(same_view(operand.tensor, tensor) for operand in traced.operands for tensor in written) > len(written):
-        return _trace(function, args, kwargs, Arguments(Code(RESERVED), device, written, unbatched))
+        return attempt(written)
     return traced
 
 
@@ -61,6 +66,7 @@ def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments
     try:
         name, given = getattr(function, "__name__", "chain"), [function, *args, *kwargs.values()]
         survey = arguments.survey = Survey(given)
+        known.are_read = survey.tests_number_types
         args, kwargs = _stand_ins(function, args, kwargs, arguments)
         arguments.doubt_widths()
         arguments.require_captured(survey)
@@ -86,10 +92,13 @@ def _mode_conditions(
     modes = survey.names if is_named and has_floats else {*survey.names, "get_default_dtype"}
     yield from captured.mode_conditions(code, modes)
     yield from captured.query_conditions(code, survey)
+    yield from captured.method_conditions(code, survey)
     yield from captured.environment_conditions(code, variables)
     if tracer.reads_autocast:
         yield f"{code.constant(torch.is_autocast_enabled)}({kind!r}) is {torch.is_autocast_enabled(kind)}"
-    if "requires_grad" in survey.names:
+    if switches_on := not survey.names.isdisjoint(["enable_grad", "set_grad_enabled"]):
+        yield from captured.mode_conditions(code, ["is_grad_enabled"])
+    if switches_on or "requires_grad" in survey.names:
         yield from (f"{x.variable}.requires_grad is {x.tensor.requires_grad}" for x in arguments.operands)
 
 
@@ -147,6 +156,7 @@ def _finish(name: str, returned: Any, arguments: Arguments, tracer: Tracer, know
         guards=tuple(dict.fromkeys(g for g in known.resolve(tuple(known.guards)) if isinstance(g, Expr))),
         values=known.hints,
         result=map_leaves(lambda leaf: new[leaf] if isinstance(leaf, Node) else known.resolve(leaf), result),
+        needs_pytorch=results.has_feeding_view,
         eager_traffic=known.hint(tuple(tracer.eager_traffic)),
         saved=frozenset(new[x] for memory in tracer.saved for x in results.buffers_of(memory) if x in new),
         saved_as_copy=frozenset(new[x] for memory in copies for x in results.buffers_of(memory) if x in new),

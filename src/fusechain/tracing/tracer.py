@@ -69,6 +69,8 @@ class Tracer(TorchFunctionMode):
         if "on_host" in (getattr(spelling.build, "__kwdefaults__", None) or ()):
             kwargs["on_host"] = not names_device
         proxies = _proxies((args, kwargs))
+        if torch.is_grad_enabled() and not self.grad_mode and any(proxy.tracked for proxy in proxies):
+            raise UnsupportedError("the function switches gradients on; do that outside it")
         given = map_leaves(_unwrapped, (args, {_SYNONYMS.get(key, key): item for key, item in kwargs.items()}))
         result, orders = _build(spelling, *given), None
         if isinstance(result, Store):
