@@ -4,7 +4,7 @@ import pytest
 import support
 import torch
 
-from fusechain.kernel import driver
+from fusechain.kernel.launch import driver
 from fusechain.runtime.plan import Plans
 
 

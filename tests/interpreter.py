@@ -19,7 +19,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from fusechain.internals import pytorch
-from fusechain.kernel import driver
+from fusechain.kernel.launch import driver
 from fusechain.kernel.target import Target
 from fusechain.steps import device
 
@@ -175,7 +175,7 @@ class Interpreter:
         functions = pytorch.Device(allocate, lambda index: 0, None)
         patch.setattr(driver, "target_of", lambda device: TARGET if device.type == "cpu" else None)
         patch.setattr(driver, "load", self.load)
-        for name in ("start", "wake"):
+        for name in ("start", "warm_up"):
             patch.setattr(driver, name, lambda *args: None)
         patch.setattr(pytorch, "device_functions", lambda device: functions)
         patch.setattr(InterpreterBuilder, "create_fp_to_fp", _cast(InterpreterBuilder.cast_impl))

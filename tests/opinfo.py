@@ -16,7 +16,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 import fusechain as fc
 from fusechain.graph.tree import leaves
-from fusechain.steps import SPELLINGS
+from fusechain.steps import DECOMPOSITIONS
 
 DTYPES = (*FLOATS, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool)
 UNINITIALISED = ("empty", "empty_like", "new_empty")
@@ -32,10 +32,12 @@ def _forms(op):
         named |= {alias.name: alias.op, f"{alias.name} in place": alias.inplace_variant}
     if op.name == "nn.functional.dropout":  # The table wraps it in a function that sets the seed.
         named["function"] = torch.nn.functional.dropout
-    forms = {name: function for name, function in named.items() if function in SPELLINGS}
+    forms = {name: function for name, function in named.items() if function in DECOMPOSITIONS}
     # The table reorders the arguments of a few, such as `where`, in a function of its own.
     known = [getattr(space, op.name.rpartition(".")[2], None) for space in (torch, torch.Tensor, torch.nn.functional)]
-    if getattr(named["function"], "__name__", "") == "<lambda>" and any(function in SPELLINGS for function in known):
+    if getattr(named["function"], "__name__", "") == "<lambda>" and any(
+        function in DECOMPOSITIONS for function in known
+    ):
         return {"function": op.op}
     operators = {"operator": op.operator_variant, "operator in place": op.inplace_operator_variant}
     return forms and forms | {name: function for name, function in operators.items() if function}

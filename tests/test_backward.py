@@ -125,12 +125,12 @@ def test_packed_modulation_per_frame():
 
 
 NO_GRADIENT = {"fp8", "bits", "look-ups", "in_place_on_arguments", "swap_halves_in_place", "casts"}
-SPELLINGS = {name: f for name, f in (EXACT | WITH_NUMBERS | CLOSE).items() if name not in NO_GRADIENT}
+DECOMPOSITIONS = {name: f for name, f in (EXACT | WITH_NUMBERS | CLOSE).items() if name not in NO_GRADIENT}
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", DECOMPOSITIONS)
 def test_each_steps_gradient(name):
-    function, inputs = fc.fuse(SPELLINGS[name]), [randn(3, 5, 24, dtype=torch.float64) for _ in range(2)]
+    function, inputs = fc.fuse(DECOMPOSITIONS[name]), [randn(3, 5, 24, dtype=torch.float64) for _ in range(2)]
     if name == "rounding":
         function = fc.fuse(lambda x, y: (x.round() * y, x.floor(), x.ceil()))
     for ours, theirs in zip(gradients(function, inputs), eager(gradients, function, inputs)):

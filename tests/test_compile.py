@@ -29,7 +29,6 @@ from test_backward import gradients
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusechain as fc
-from fusechain.graph import text
 from fusechain.steps import STEPS
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -107,7 +106,7 @@ def test_one_graph_serves_every_row_count(name, kernels):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_the_pytorch_path_compiles_too(name, monkeypatch):
-    monkeypatch.setattr("fusechain.kernel.driver.target_of", lambda device: None)
+    monkeypatch.setattr("fusechain.kernel.launch.driver.target_of", lambda device: None)
     ours = operands(5)
     theirs = copied(ours)
     compiled = torch.compile(CALLS[name], backend="aot_eager", fullgraph=True, dynamic=True)
@@ -323,7 +322,7 @@ def test_a_stored_chain_is_only_data(old, new, message):
     stored = json.dumps(STORED["add_rms_norm_int8"])
     assert old in stored
     with pytest.raises(ValueError, match=message):
-        text.loads(stored.replace(old, new), STEPS)
+        stored.loads(stored.replace(old, new), STEPS)
 
 
 @needs_gpu

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 
 import fusechain as fc
-from fusechain.kernel import driver
+from fusechain.kernel.launch import driver
 
 
 def compare(mesh, function, inputs, placements, expected_placement):

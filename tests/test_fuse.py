@@ -250,7 +250,7 @@ def test_after_prewarm_no_batch_size_compiles(kernels, monkeypatch):
 
     fc.prewarm(fc.ada_rms_norm, *operands(2, 3))
     assert not kernels
-    monkeypatch.setattr("fusechain.kernel.driver.load", None)
+    monkeypatch.setattr("fusechain.kernel.launch.driver.load", None)
     for size in [(1, 1), (5, 1), (1, 33), (16, 16)]:
         y = fc.ada_rms_norm(*operands(*size))
         y.backward(torch.ones_like(y))
@@ -262,7 +262,7 @@ def test_prewarm_on_a_batch_of_one_covers_shared_and_separate_tables(kernels, mo
         return randn(batch, 5, 4, 16), randn(batch, 5, 2, 16), *randn(2, tables, 5, 8, dtype=FP32)
 
     fc.prewarm(fc.rope, *operands(1, 1))
-    monkeypatch.setattr("fusechain.kernel.driver.load", None)
+    monkeypatch.setattr("fusechain.kernel.launch.driver.load", None)
     for sizes in [(1, 1), (3, 1), (3, 3)]:
         check(fc.rope, *operands(*sizes), exact=True)
 

@@ -18,7 +18,7 @@ from support import check, needs_gpu, randn
 import fusechain as fc
 from fusechain import internals
 from fusechain.internals import dynamo, pytorch, triton
-from fusechain.kernel import driver
+from fusechain.kernel.launch import driver
 
 SOURCE = Path(fc.__file__).parent
 PYTHONS_OWN = {"_make", "_fields", "_replace", "_getframe", "_exit"}

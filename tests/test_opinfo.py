@@ -11,7 +11,7 @@ import opinfo
 import pytest
 import torch
 
-from fusechain.steps import SPELLINGS
+from fusechain.steps import DECOMPOSITIONS
 
 SHARE = float(os.environ.get("FUSECHAIN_OPINFO", 0.03))
 
@@ -38,7 +38,7 @@ def test_the_table_covers_what_is_traced_and_its_samples_reach_kernels(kernels):
         getattr(f, "__name__", "") for f in covered
     }
     names |= {alias.name.rpartition(".")[2] for op in opinfo.OPERATIONS.values() for alias in op.aliases}
-    traced = {f.__name__ for f in SPELLINGS if not (getattr(f, "__module__", None) or "").startswith("fusechain")}
+    traced = {f.__name__ for f in DECOMPOSITIONS if not (getattr(f, "__module__", None) or "").startswith("fusechain")}
     missing = {name.strip("_") for name in traced if not name.startswith("__")} - {name.strip("_") for name in names}
     # PyTorch's table has no entry for these. test_spellings and test_eager_edges have.
     assert missing <= {"copy", "detach", "new_tensor", "tensor", "type", "type_as", "log_sigmoid"}

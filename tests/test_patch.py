@@ -15,7 +15,7 @@ from support import DEVICE, FP32, compiled, randn
 from torch import nn
 
 import fusechain as fc
-from fusechain.kernel import driver
+from fusechain.kernel.launch import driver
 
 
 def close(ours, theirs):

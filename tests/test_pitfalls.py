@@ -278,7 +278,7 @@ def test_a_huge_stride_on_a_small_view():
 
 
 def test_counts_in_64_bits(monkeypatch):
-    monkeypatch.setattr("fusechain.kernel.build.NARROW_COUNT", 0)
+    monkeypatch.setattr("fusechain.kernel.build.INT32_COUNT", 0)
     check(fc.ada_layer_norm, randn(3, 70, 16), randn(3, 1, 16), randn(70, 16))
 
 

@@ -23,7 +23,7 @@ from support import BF16, DEVICE, FP32, assert_agrees, assert_same, check, compi
 
 import fusechain as fc
 from fusechain.internals import triton
-from fusechain.kernel import driver
+from fusechain.kernel.launch import driver
 from fusechain.runtime.plan import Plans
 
 pytest.importorskip("triton")

@@ -11,8 +11,8 @@ from test_spellings import CLOSE, EXACT, WITH_NUMBERS
 
 import fusechain as fc
 from fusechain.graph import expr
-from fusechain.kernel import compiler, driver
 from fusechain.kernel.build import build
+from fusechain.kernel.launch import compiler, driver
 from fusechain.kernel.target import Target
 from fusechain.tracing import gradient
 from fusechain.tracing.trace import trace

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fusechain as fc
-from fusechain.kernel import driver, workers
+from fusechain.kernel.launch import driver, workers
 from fusechain.kernel.target import Target
 
 pytest.importorskip("triton")
@@ -40,7 +40,7 @@ def kernel(monkeypatch, tmp_path):
 def test_a_worker_fills_the_cache_and_a_dead_one_does_no_harm(kernel, monkeypatch, tmp_path):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(3))
     job = driver.job(kernel, TARGET)
-    workers.hire(job)
+    workers.start(job)
     (worker,) = workers._idle
     workers.precompile(job)
     binaries = list(tmp_path.rglob("*.cubin"))
@@ -72,7 +72,7 @@ def test_a_frozen_or_embedded_program_starts_no_worker(kernel, monkeypatch, froz
     monkeypatch.setattr(sys, "frozen", frozen, raising=False)
     monkeypatch.setattr(sys, "executable", executable)
     monkeypatch.setattr(subprocess, "Popen", None)
-    workers.hire(driver.job(kernel, TARGET))
+    workers.start(driver.job(kernel, TARGET))
     assert not workers._idle
 
 
@@ -80,7 +80,7 @@ def test_a_worker_that_never_answers_is_given_up(kernel, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(3))
     monkeypatch.setattr(workers, "_SCRIPT", "import time; time.sleep(600)")
     monkeypatch.setattr(workers, "PATIENCE_S", 0.2)
-    workers.hire(job := driver.job(kernel, TARGET))
+    workers.start(job := driver.job(kernel, TARGET))
     (worker,) = workers._idle
     workers.precompile(job)
     assert worker.wait(30) < 0 and not workers._idle

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import torch
 
-from fusechain.bench import machine, offline, plots, runner, suites, tables
-from fusechain.bench.case import BASELINES, LIBRARIES, OURS, is_installed
-from fusechain.bench.measure import PARTS, Settings
-from fusechain.bench.models import runner as model_runner
-from fusechain.bench.models.cases import CASES as MODELS
-from fusechain.bench.record import WHOLE_CASE, Report, Row
-from fusechain.bench.suites import sweep
+from .bench import machine, offline, plots, runner, suites, tables
+from .bench.case import BASELINES, LIBRARIES, OURS, is_installed
+from .bench.measure import PARTS, Settings
+from .bench.models import runner as model_runner
+from .bench.models.cases import CASES as MODELS
+from .bench.record import WHOLE_CASE, Report, Row
+from .bench.suites import sweep
 
 RIVALS = (*BASELINES, *LIBRARIES)
 MEMORY_PER_JOB = 4.5 * 2**30

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 import fusechain as fc
-from fusechain.bench.compare import tensors
-from fusechain.bench.inputs import Draw
+
+from .compare import tensors
+from .inputs import Draw
 
 Call = Callable[[], Any]
 # Takes a job's inputs, does what a model would do once (repack a table, allocate a buffer), and returns what is timed.
@@ -160,7 +161,7 @@ class Case:
 
 
 def allow_recompiles() -> None:
-    from fusechain.internals import dynamo
+    from ..internals import dynamo
 
     dynamo.set_recompile_limit(64)
 

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 import fusechain as fc
-from fusechain.bench.inputs import Draw
-from fusechain.bench.measure import Settings
-from fusechain.bench.record import Report, Row, progress
-from fusechain.bench.worker import Worker, WorkerLost, stop_all
+
+from .inputs import Draw
+from .measure import Settings
+from .record import Report, Row, progress
+from .worker import Worker, WorkerLost, stop_all
 
 FIRST_CALL = "fusechain-first-call"
 LIMIT_S = 90

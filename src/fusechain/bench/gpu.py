@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusechain.bench.case import Call
+from .case import Call
 
 CLOCK_MARGIN_S = 0.01  # The profiler drops a kernel that the GPU's clock puts outside the host's window.
 

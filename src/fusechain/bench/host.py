@@ -8,10 +8,10 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from fusechain.bench.case import Call, Case
-from fusechain.bench.compare import tensors
-from fusechain.bench.gpu import Gpu
-from fusechain.bench.inputs import Draw
+from .case import Call, Case
+from .compare import tensors
+from .gpu import Gpu
+from .inputs import Draw
 
 YARDSTICK = "F.rms_norm"
 ROUNDS, CALLS = 9, 40

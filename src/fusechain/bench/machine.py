@@ -8,9 +8,10 @@ from importlib.util import find_spec
 import torch
 
 import fusechain as fc
-from fusechain.bench.peers import load
-from fusechain.bench.record import reason
-from fusechain.kernel.driver import target_of
+
+from ..kernel.launch.driver import target_of
+from .peers import load
+from .record import reason
 
 PEERS = ("liger-kernel", "fla-core", "flashinfer-python", "sglang", "quack-kernels")
 PACKAGES = ("triton", "transformers", "diffusers", *PEERS)

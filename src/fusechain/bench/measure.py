@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from fusechain.bench import host, suites
-from fusechain.bench.case import COMPILE_CASTS, COPY, EAGER, OURS, Call, Case, Contender
-from fusechain.bench.compare import WrongResult, compare
-from fusechain.bench.gpu import Gpu, Graph
-from fusechain.bench.inputs import Draw
-from fusechain.bench.record import WHOLE_CASE, Row, reason
+from . import host, suites
+from .case import COMPILE_CASTS, COPY, EAGER, OURS, Call, Case, Contender
+from .compare import WrongResult, compare
+from .gpu import Gpu, Graph
+from .inputs import Draw
+from .record import WHOLE_CASE, Row, reason
 
 PARTS = ("gpu", "host", "first-call")
 MAX_COPIES, L2_MULTIPLE = 32, 4

@@ -7,10 +7,11 @@ from importlib.util import find_spec
 import torch
 
 import fusechain as fc
-from fusechain.bench.case import OURS, Case
-from fusechain.bench.compare import compare, relative_error
-from fusechain.bench.models.cases import ModelCase
-from fusechain.bench.record import Figures, ModelRow, Report, Row, progress, reason
+
+from .case import OURS, Case
+from .compare import compare, relative_error
+from .models.cases import ModelCase
+from .record import Figures, ModelRow, Report, Row, progress, reason
 
 TARGET = "sm_90"
 

@@ -4,10 +4,10 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
-from fusechain.bench import targets
-from fusechain.bench.case import COMPILE, COPY, EAGER, LARGE_BYTES, LIBRARIES, LIGER, OURS
-from fusechain.bench.peers import load
-from fusechain.bench.record import ModelRow, Report, Row
+from . import targets
+from .case import COMPILE, COPY, EAGER, LARGE_BYTES, LIBRARIES, LIGER, OURS
+from .peers import load
+from .record import ModelRow, Report, Row
 
 COLOURS = {EAGER: "#bbbbbb", LIGER: "#009e73", COMPILE: "#e69f00", OURS: "#0072b2"}
 LOSS = "#d02020"

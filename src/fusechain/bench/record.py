@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fusechain.bench.case import LIBRARIES, SWEEP, Case
+from .case import LIBRARIES, SWEEP, Case
 
 WHOLE_CASE = "case"  # Stands for a contender's name where a failure is nobody's in particular.
 MODEL_TOLERANCE = 0.1  # Rounding at other points moves a bf16 model's results and gradients by a few percent.

@@ -4,11 +4,11 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from fusechain.bench import first_call
-from fusechain.bench.case import SLOW_TO_BUILD
-from fusechain.bench.measure import Measurer, OutOfTime, Settings
-from fusechain.bench.record import WHOLE_CASE, Report, Row, progress, reason
-from fusechain.bench.worker import Worker, WorkerLost, first_finished, stop_all
+from . import first_call
+from .case import SLOW_TO_BUILD
+from .measure import Measurer, OutOfTime, Settings
+from .record import WHOLE_CASE, Report, Row, progress, reason
+from .worker import Worker, WorkerLost, first_finished, stop_all
 
 GRACE_S = 15  # How long after the time limit a process has to stop by itself.
 TIMING_LIMIT_S = 60

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from fusechain.bench import targets
-from fusechain.bench.case import COMPILE, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
-from fusechain.bench.host import YARDSTICK
-from fusechain.bench.record import ModelRow, Report, Row
+from . import targets
+from .case import COMPILE, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
+from .host import YARDSTICK
+from .record import ModelRow, Report, Row
 
 Cells = dict[str, str]
 LEFT_ALIGNED = ("case", "best peer", "misses")

@@ -4,10 +4,10 @@ import math
 import statistics
 from collections.abc import Container, Sequence
 
-from fusechain.bench.case import COMPILE, COMPILE_CASTS, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
-from fusechain.bench.host import YARDSTICK
-from fusechain.bench.models.cases import DECODE, DIFFUSION
-from fusechain.bench.record import ModelRow, Row
+from .case import COMPILE, COMPILE_CASTS, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
+from .host import YARDSTICK
+from .models.cases import DECODE, DIFFUSION
+from .record import ModelRow, Row
 
 COPY_SHARE, AWKWARD_COPY_SHARE, BACKWARD_COPY_SHARE, SWEEP_COPY_SHARE = 0.97, 0.85, 0.90, 0.85
 WIDEST_ORDINARY_ROW = 32768

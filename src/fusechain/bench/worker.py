@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fusechain.bench.record import WHOLE_CASE, reason
+from .record import WHOLE_CASE, reason
 
 
 class WorkerLost(Exception):

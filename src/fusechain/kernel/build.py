@@ -14,16 +14,17 @@ from ..graph.chain import Chain, Node, UnsupportedError
 from ..graph.code import Code
 from ..graph.expr import Expr, Size
 from ..steps import STEPS
-from . import hazards, layout, row_sums
-from .dispatch import dispatch
-from .loading import place_loads
-from .lowering import lower
-from .parameters import Parameters
-from .program import NARROW_COUNT, Kernel, Program
-from .sections import Section, sections
+from . import layout, partition
+from .codegen.dispatch import dispatch
+from .codegen.parameters import Parameters
+from .kernels import INT32_COUNT, Build, Kernel
+from .lower import hazards
+from .lower.lowering import lower
+from .lower.sections import Section, sections
+from .schedule.loads import place_loads
+from .schedule.schedules import tile
+from .schedule.tiling import Tiling, cluster_of
 from .target import Target
-from .tiler import tile
-from .tiling import Tiling, cluster_of
 
 # The functions in `steps.device` that a kernel may call.
 _CALLED = {name for step in STEPS.values() for name in re.findall(r"(?<![.\w])[a-z]\w+(?=[()])", step.triton or "")}
@@ -32,30 +33,30 @@ _HELPERS = sorted(_CALLED - {"float"} | {"issue_loads", "join_cluster", "prefetc
 
 def build(
     chain: Chain, tensors: Sequence[torch.Tensor], values: Mapping[Expr, Any], target: Target, names: Mapping[Expr, str]
-) -> Program:
+) -> Build:
     """For inputs laid out like `tensors`. `values` gives the symbols in that call, and `names` their arguments."""
     inputs = [layout.of_tensor(node, tensor, slot) for slot, (node, tensor) in enumerate(zip(chain.inputs, tensors))]
-    stages, scratch = row_sums.stages(chain.stores)
+    stages, scratch = partition.stages(chain.stores)
     layouts = dict(zip(chain.inputs, inputs)) | {node: layout.of_buffer(node) for node in (*chain.outputs, *scratch)}
     try:
         lowered = [found for stores in stages if (found := sections(lower(stores, layouts), layouts))]
     except RecursionError:
         raise UnsupportedError(f"{chain.name} is too long a chain: split it in two") from None
     counts = {part.count([*part.groups, *part.rows]): None for parts in lowered for part in parts}
-    is_narrow = all(expr.substitute(count, values) < NARROW_COUNT for count in counts)
+    fits_int32 = all(expr.substitute(count, values) < INT32_COUNT for count in counts)
     chunks: dict[Expr, Size] = {node.shape[0]: 1 for node in scratch if isinstance(node.shape[0], Expr)}
     kernels = []
     for name, parts in zip([chain.name, f"{chain.name}_sums"], lowered):
         code = Code(["tl", "triton", "libdevice", "float", *_HELPERS])
-        parameters = Parameters(code, layouts, names, torch.int32 if is_narrow else torch.int64)
+        parameters = Parameters(code, layouts, names, torch.int32 if fits_int32 else torch.int64)
         tilings = {}
         for tiler in tile(parts, layouts, target):
             place_loads(tiler, target, parts)
             tilings[tiler.section] = tiler.tiling
         kernels.append(_kernel(code.name(f"{name}_kernel"), tilings, code, parameters, target, chunks))
-    narrow = tuple(count for count in counts if is_narrow and isinstance(count, Expr))
+    narrow = tuple(count for count in counts if fits_int32 and isinstance(count, Expr))
     traffic = expr.total(*map(_traffic, lowered))
-    return Program(tuple(kernels), layouts, tuple(scratch), chunks, narrow, traffic)
+    return Build(tuple(kernels), layouts, tuple(scratch), chunks, narrow, traffic)
 
 
 def _kernel(

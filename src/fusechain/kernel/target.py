@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-REGISTERS = 65536  # In one processor of an NVIDIA GPU.
+REGISTERS = 65536  # In one SM of an NVIDIA GPU.
 
 
 @dataclass(frozen=True)
@@ -32,5 +32,5 @@ class Target:
 
 
 def share_of_registers(threads: int, programs: int) -> int:
-    """The most that a thread can have if this many programs are to fit on a processor. They come in eights."""
+    """The most that a thread can have if this many programs are to fit on an SM. They come in eights."""
     return min(REGISTERS // (max(programs, 1) * threads) // 8 * 8, 255)

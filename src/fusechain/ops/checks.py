@@ -72,7 +72,7 @@ def indexes(name: str, tensor: Tensor, x: Tensor) -> Tensor:
     return tensor.to(x.device)
 
 
-def rounded(y: Tensor, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+def as_output(y: Tensor, x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
     """The fp32 result in `out_dtype`, by default that of `x`."""
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype is {out_dtype}, but must be bfloat16, float16 or float32; quant= takes the others")

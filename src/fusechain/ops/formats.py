@@ -11,7 +11,7 @@ from torch import Tensor
 from ..steps.factories import to_fill
 from ..steps.indexing import write_slots
 
-Layout = Literal["row", "column", "tiled"]
+ScaleLayout = Literal["row", "column", "tiled"]
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
@@ -27,7 +27,7 @@ class BlockFormat:
     dtype: torch.dtype
     block: int
     scale_dtype: torch.dtype = torch.float32
-    layout: Layout = "row"
+    layout: ScaleLayout = "row"
 
     def __post_init__(self) -> None:
         choices = {
@@ -41,7 +41,7 @@ class BlockFormat:
         if self.block < 2 or self.block % 2:
             raise ValueError(f"block is {self.block}, but must be positive and even")
 
-    def with_layout(self, layout: Layout) -> BlockFormat:
+    def with_layout(self, layout: ScaleLayout) -> BlockFormat:
         return replace(self, layout=layout)
 
 
@@ -86,7 +86,7 @@ def row_numbers(x: Tensor) -> Tensor:
     return torch.arange(count, device=x.device).view(x.shape[:-1])
 
 
-def laid_out(scale: Tensor, layout: Layout) -> Tensor:
+def laid_out(scale: Tensor, layout: ScaleLayout) -> Tensor:
     if layout == "row":
         return scale.contiguous()
     if layout == "column":

@@ -85,7 +85,7 @@ def finish(
         return quantize(y, quant, quant_scale)
     if quant_scale is not None:
         raise ValueError("quant_scale is given, but quant isn't; name the format too")
-    return checks.rounded(y, x, out_dtype)
+    return checks.as_output(y, x, out_dtype)
 
 
 def as_scale(scale: Tensor | float, x: Tensor) -> Tensor:

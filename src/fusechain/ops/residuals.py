@@ -37,7 +37,7 @@ def add_residual(
     residuals: Any = () if residual is None else residual if isinstance(residual, list | tuple) else (residual,)
     for term in residuals:
         h = h + checks.like("residual", term, x)
-    return checks.rounded(h, residuals[0] if residuals else x, out_dtype)
+    return checks.as_output(h, residuals[0] if residuals else x, out_dtype)
 
 
 def _both(
@@ -46,7 +46,7 @@ def _both(
     result = finish(y, x, out_dtype, *quant)
     if not post_norm:
         return result, h
-    return result, result if isinstance(result, Tensor) else checks.rounded(y, x, out_dtype)
+    return result, result if isinstance(result, Tensor) else checks.as_output(y, x, out_dtype)
 
 
 @fuse

@@ -101,7 +101,7 @@ def rope(
                 f"{source} tokens of shape {list(tables[0].shape[:-1])}, which don't fit {name}'s "
                 f"{list(row.shape)} with heads at axis {heads_axis}"
             )
-        return checks.rounded(_rotated(heads_in_tile(row, axis), spread[0], spread[1], interleaved), x, out_dtype)
+        return checks.as_output(_rotated(heads_in_tile(row, axis), spread[0], spread[1], interleaved), x, out_dtype)
 
     return rotate("q", q), None if k is None else rotate("k", k)
 
@@ -135,6 +135,6 @@ def rope_3d(
         cos, sin = (torch.cat(found, -1).float() for found in parts)
         if 2 * cos.shape[-1] != row.shape[-1]:
             raise ValueError(f"the tables cover {2 * cos.shape[-1]} columns, but {name} has {row.shape[-1]}")
-        return checks.rounded(_rotated(heads_in_tile(row, -2), cos, sin, interleaved=True), x, out_dtype)
+        return checks.as_output(_rotated(heads_in_tile(row, -2), cos, sin, interleaved=True), x, out_dtype)
 
     return rotate("q", q), None if k is None else rotate("k", k)

@@ -15,13 +15,13 @@ from ..graph.chain import UnsupportedError
 from ..graph.tree import tensors_in
 from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
-from ..kernel import driver
-from ..runtime.dynamo import arguments_of, fused_function_of
+from ..kernel.launch import driver
+from ..runtime.compiled import arguments_of, fused_function_of
 from . import cutting, tidying
 from .cutting import Group
-from .operations import Operation, Role, changed_by, classify, name_of, places_of, storages_of, symbol_of
-from .pieces import Piece, Source
 from .report import COMPILED, Entry, Record, Report
+from .roles import Operation, Role, changed_by, classify, name_of, places_of, storages_of, symbol_of
+from .subgraphs import Source, Subgraph
 from .watching import WATCHER
 
 UNROLLED = 4  # The most different chains that one line of a model may start. More come from a loop over sizes.
@@ -99,13 +99,13 @@ class _Rewriter:
         tidying.pin_views(self.operations)
         self.visible = tidying.visible_storages(self.operations)
         self.tokens = set(_token_sizes(module.graph))
-        self._pieces: dict[Any, Piece | str] = {}  # Equal groups share one, or the reason why there is none.
-        self.fused: dict[Group, tuple[Source, Piece]] = {}
+        self._subgraphs: dict[Any, Subgraph | str] = {}  # Equal groups share one, or the reason why there is none.
+        self.fused: dict[Group, tuple[Source, Subgraph]] = {}
         self.refused: dict[Group, str] = {}
         while True:
             self.when = cutting.turns(self.operations)
             self._choose(cutting.groups(self.operations, self.when))
-            # Outside a piece, an operation in place changes its tensor for real, so the others must be cut around it.
+            # Outside a subgraph, an operation in place changes its tensor for real, so the others must be cut around it.
             updates = [
                 (n, why) for group, why in self.refused.items() for n in group.rows if self.operations[n].updates
             ]
@@ -123,13 +123,13 @@ class _Rewriter:
             reason = self._objection(group)
             if starts[_start(group)] > UNROLLED:
                 reason = "it is in a loop whose sizes change, so each turn would need a kernel"
-            if not reason and keys[group] not in self._pieces:
-                self._pieces[keys[group]] = piece = Piece(source, self.record)
+            if not reason and keys[group] not in self._subgraphs:
+                self._subgraphs[keys[group]] = subgraph = Subgraph(source, self.record)
                 try:
-                    piece.rehearse(source, group, self.tokens)
+                    subgraph.dry_run(source, group, self.tokens)
                 except Exception as error:  # Whatever the tracer can't follow, PyTorch can run.
-                    self._pieces[keys[group]] = str(error) if isinstance(error, UnsupportedError) else repr(error)
-            found = reason or self._pieces[keys[group]]
+                    self._subgraphs[keys[group]] = str(error) if isinstance(error, UnsupportedError) else repr(error)
+            found = reason or self._subgraphs[keys[group]]
             if isinstance(found, str):
                 self.refused[group] = found
             else:
@@ -152,7 +152,7 @@ class _Rewriter:
         """PyTorch's kernels reach copy speed only on contiguous operands of one shape, and without a reduction."""
         tensors = tensors_in([value_of(other) for other in (node, *node.all_input_nodes)])
         is_even = len({repr((x.shape, x.stride())) for x in tensors if x.ndim}) <= 1
-        # In place, it would change a tensor that an earlier piece has saved for its backward.
+        # In place, it would change a tensor that an earlier subgraph has saved for its backward.
         is_hazard = self.operations[node].updates and any(x.requires_grad for x in tensors)
         return self.operations[node].reduces or not is_even or is_hazard
 
@@ -164,9 +164,9 @@ class _Rewriter:
             if node in values:
                 return values[node]
             if group := owners.get(node):
-                source, piece = self.fused[group]
-                call = graph.call_function(piece.call, tuple(source.arguments(emit)))
-                call.meta["chain"] = f"{piece.label} ({_start(group)[-1]})"
+                source, subgraph = self.fused[group]
+                call = graph.call_function(subgraph.call, tuple(source.arguments(emit)))
+                call.meta["chain"] = f"{subgraph.label} ({_start(group)[-1]})"
                 values.update(dict.fromkeys(group.rows))
                 for place, output in enumerate(group.outputs):
                     values[output] = graph.call_function(operator.getitem, (call, place))

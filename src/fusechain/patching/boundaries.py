@@ -18,7 +18,7 @@ from torch import fx
 from torch.nn import Module
 
 from ..internals import dynamo, pytorch
-from .operations import places_of
+from .roles import places_of
 
 LINE_NODES = 64  # From one line, once sizes have changed. More come from a loop over tokens.
 _TRIES = (ast.Try, getattr(ast, "TryStar", ast.Try))

@@ -16,7 +16,7 @@ from ..graph.chain import topological
 from ..graph.tree import tensors_in
 from ..internals.dynamo import value_of
 from ..tracing.arguments import example_value
-from .operations import Operation, Role
+from .roles import Operation, Role
 
 # When a node runs: before the node at this place in the graph, and earlier the lower the second number is.
 Turn = tuple[int, int]

@@ -17,9 +17,9 @@ from torch import nn
 
 from .. import internals
 from ..internals import pytorch
-from ..kernel import driver
+from ..kernel.launch import driver
 from ..runtime import modes
-from ..tracing.survey import is_users
+from ..tracing.closure_scan import is_users
 from .definitions import Definitions
 from .report import COMPILED, Report
 
@@ -83,7 +83,7 @@ class Patch:
         modules = functools.partial(_modules, self.root)
         backend = Backend(self.report)
         for device in {parameter.device for parameter in model.parameters()}:
-            driver.wake(device)
+            driver.warm_up(device)
         # A graph that a hook has split in two would also be taken for calls with no hook, so those are kept apart.
         # So are calls in a checkpoint, whose sizes are open at once: its recomputation must find the same capture.
         self.methods = Definitions()

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from ..graph.tree import tensors_in
 from ..internals.dynamo import is_plain_function, set_value, value_of
-from .operations import Operation, Role, is_product, name_of, storages_of, symbol_of
+from .roles import Operation, Role, is_product, name_of, storages_of, symbol_of
 
 
 def name_sizes(graph: fx.Graph) -> None:
@@ -106,7 +106,7 @@ def pin_views(operations: dict[fx.Node, Operation]) -> None:
 def redirect_updates(operations: dict[fx.Node, Operation]) -> None:
     """Let later readers of a tensor that is changed in place read the node that changes it.
 
-    A piece can then compute a new tensor instead. That isn't so if the caller, or a view, could see the old one.
+    A subgraph can then compute a new tensor instead. That isn't so if the caller, or a view, could see the old one.
     """
     order = {node: place for place, node in enumerate(operations)}
     holders: dict[Any, list[fx.Node]] = {}

@@ -14,14 +14,14 @@ from ..graph import sizes
 from ..graph.chain import Node, UnsupportedError
 from ..graph.tree import tensors_in
 from ..internals import pytorch
-from ..kernel import driver
+from ..kernel.launch import driver
 from ..tracing.arguments import PLAIN
-from ..tracing.survey import plain_function
+from ..tracing.closure_scan import plain_function
 from ..tracing.trace import Trace, trace
-from . import modes, planning
+from . import modes, routes
 from .destinations import with_out
 from .plan import MISS, Plans
-from .planning import Prepared
+from .routes import Prepared
 
 R = TypeVar("R")
 
@@ -42,9 +42,9 @@ def caller(fused: Fused) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            from . import dynamo
+            from . import compiled
 
-            return dynamo.call(call, args, kwargs)
+            return compiled.call(call, args, kwargs)
         if is_unfused():
             modes.keep_for_recomputation()
             return fused.function(*args, **kwargs)
@@ -117,13 +117,13 @@ class Fused:
         with pytorch.without_dispatch_modes() if is_watched else contextlib.nullcontext():
             traced = trace(self.function, args, kwargs, device, unbatched)
         if traced.needs_pytorch and torch.is_grad_enabled():
-            prepared = planning.in_pytorch(traced, self.function)
+            prepared = routes.in_pytorch(traced, self.function)
         elif is_sharded:
-            prepared = planning.sharded(traced, call)
+            prepared = routes.sharded(traced, call)
         elif kinds or is_watched:
-            prepared = planning.through_operator(traced, is_compiled=bool(kinds))
+            prepared = routes.through_operator(traced, is_compiled=bool(kinds))
         else:
-            prepared = planning.direct(traced, device, self.private_buffers(traced))
+            prepared = routes.direct(traced, device, self.private_buffers(traced))
         if not torch.compiler.is_compiling() and (is_sharded or not kinds):
             self.plans.promote(prepared.plan)
         return prepared

@@ -18,11 +18,12 @@ from ..graph.chain import Chain, Node, buffer
 from ..graph.code import Code, execute
 from ..graph.expr import Expr, Size, source
 from ..internals import pytorch
-from ..kernel import driver, layout
+from ..kernel import layout
+from ..kernel.kernels import INT32_COUNT, RESIDENT_PROGRAMS, Build, Kernel
+from ..kernel.launch import driver
 from ..kernel.layout import WIDEST_ACCESS, Layout
-from ..kernel.program import NARROW_COUNT, RESIDENT_PROGRAMS, Kernel, Program
 from ..kernel.target import Target
-from ..tracing.arguments import Operand
+from ..tracing.arguments import Input
 from . import overlap
 
 MISS: Any = object()
@@ -44,9 +45,9 @@ class Plans:
             self.recent = (plan, *(other for other in self.recent if other is not plan))[: self.LIMIT]
 
 
-def program_for(
+def build_for(
     chain: Chain, tensors: Sequence[torch.Tensor], values: Mapping[Expr, Any], target: Target, names: dict[Expr, str]
-) -> Program:
+) -> Build:
     from ..kernel.build import build  # A third of the package's import time, which the PyTorch path never needs.
 
     return build(chain, tensors, values, target, names)
@@ -54,10 +55,10 @@ def program_for(
 
 def _loaded(
     chain: Chain, tensors: Sequence[torch.Tensor], values: Mapping[Expr, Any], names: dict[Expr, str], device: Any
-) -> tuple[Program, list[tuple[Kernel, driver.Loaded]]]:
+) -> tuple[Build, list[tuple[Kernel, driver.Loaded]]]:
     target = driver.target_of(device)
     assert target
-    program = program_for(chain, tensors, values, target, names)
+    program = build_for(chain, tensors, values, target, names)
     for kernel in program.kernels[1:]:
         driver.start(kernel, target, device)
     try:
@@ -67,7 +68,7 @@ def _loaded(
 
 
 class PlanWriter:
-    def __init__(self, code: Code, operands: Sequence[Operand]) -> None:
+    def __init__(self, code: Code, operands: Sequence[Input]) -> None:
         self.code, self.operands = code, operands
         self.variables = {operand.node: operand.variable for operand in operands}
         self._pointers: dict[Node, str] = {}
@@ -175,7 +176,7 @@ class PlanWriter:
         for node in chain.inputs:
             self.check_layout(node, program.layouts[node])
         self.check_overlap(chain, program.layouts)
-        self.require(f"{source(count)} < {NARROW_COUNT}" for count in program.narrow)
+        self.require(f"{source(count)} < {INT32_COUNT}" for count in program.narrow)
         if functions.current:
             with code.block(f"if {code.constant(functions.current)}() != {device.index}"):
                 code.add(f"with {code.constant(torch.cuda.device)}({device.index}): return plan(args, kwargs)")
@@ -203,7 +204,7 @@ class PlanWriter:
         return plan
 
 
-def check_operands(chain: Chain, operands: Sequence[Operand]) -> None:
+def check_operands(chain: Chain, operands: Sequence[Input]) -> None:
     """Raise the errors for which a plan would only miss."""
     named: dict[str, torch.Tensor] = {}
     written: dict[str, torch.Tensor] = {}

@@ -10,8 +10,8 @@ import torch
 from ..graph import expr
 from ..graph.chain import Chain
 from ..graph.code import Code
-from ..kernel import driver
-from ..tracing.arguments import Operand
+from ..kernel.launch import driver
+from ..tracing.arguments import Input
 from ..tracing.trace import RESERVED
 from .plan import MISS, Plan, Plans, PlanWriter, check_operands
 
@@ -39,7 +39,7 @@ class Runner:
                 raise ValueError(
                     f"{node.attrs[0]} is {tensor.dtype} {list(tensor.shape)}, but must be {node.dtype} {list(shape)}"
                 )
-        operands = [Operand(code.name("tensor"), tensor, node) for tensor, node in zip(tensors, chain.inputs)]
+        operands = [Input(code.name("tensor"), tensor, node) for tensor, node in zip(tensors, chain.inputs)]
         check_operands(chain, operands)
         writer = PlanWriter(code, operands)
         code.add(f"[{', '.join(operand.variable for operand in operands)}] = args")

@@ -1,12 +1,12 @@
 """The vocabulary. Importing a family registers its steps and their PyTorch spellings."""
 
 from . import activations, arithmetic, casts, complex_numbers, factories, indexing, quantization, reductions, views
-from .step import SPELLINGS, STEPS, Spelling, Step
+from .step import DECOMPOSITIONS, STEPS, Decomposition, Step
 
 __all__ = [
-    "SPELLINGS",
+    "DECOMPOSITIONS",
     "STEPS",
-    "Spelling",
+    "Decomposition",
     "Step",
     "activations",
     "arithmetic",

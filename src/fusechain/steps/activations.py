@@ -8,7 +8,7 @@ import math
 from ..graph.chain import Node, UnsupportedError
 from .arithmetic import absolute, add, clamp_min, div, fma, greater, greater_equal, less, minimum, mul, neg, sub, where
 from .casts import rounded
-from .step import Step, spells, static
+from .step import Step, decomposes, static
 
 exp: Step = Step("exp", "libdevice.exp({0})", lambda g, y, x: (mul(g, y),))
 exp2: Step = Step("exp2", "libdevice.exp2({0})", lambda g, y, x: (mul(mul(g, y), math.log(2)),))
@@ -24,16 +24,16 @@ sigmoid: Step = Step("sigmoid", "sigmoid({0}, {native})", lambda g, y, x: (mul(g
 relu: Step = Step("relu", clamp_min.triton, lambda g, y, x, zero: (where(greater(x, 0), g, 0), None))
 
 for _step in (exp, exp2, log2, log1p, sin, cos, tanh, erf, sigmoid):
-    spells(_step.name)(functools.partial(rounded, _step, floating=True))
+    decomposes(_step.name)(functools.partial(rounded, _step, floating=True))
 
-spells("relu")(lambda x: rounded(relu, x, 0))
-spells("silu")(lambda x: rounded(lambda x: mul(x, sigmoid(x)), x))
-spells("leaky_relu")(
+decomposes("relu")(lambda x: rounded(relu, x, 0))
+decomposes("silu")(lambda x: rounded(lambda x: mul(x, sigmoid(x)), x))
+decomposes("leaky_relu")(
     lambda x, negative_slope=0.01: rounded(lambda x: where(greater(x, 0), x, mul(x, negative_slope)), x)
 )
 
 
-@spells("gelu")
+@decomposes("gelu")
 def _gelu(x: Node, approximate: str = "none") -> Node:
     def exact(x: Node) -> Node:
         return mul(mul(x, 0.5), add(erf(mul(x, math.sqrt(0.5))), 1))
@@ -47,7 +47,7 @@ def _gelu(x: Node, approximate: str = "none") -> Node:
     return rounded(exact if approximate == "none" else by_tanh, x)
 
 
-@spells("softplus")
+@decomposes("softplus")
 def _softplus(x: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
     def formula(x: Node) -> Node:
         linear = greater(mul(x, beta), threshold)
@@ -66,14 +66,14 @@ def _expm1(x: Node) -> Node:
     return where(less(absolute(x), 1), mul(tanh(mul(x, 0.5)), add(exp(x), 1)), sub(exp(x), 1))
 
 
-spells("expm1")(lambda x: rounded(_expm1, x, floating=True))
-spells("relu6")(lambda x: rounded(_relu6, x))
-spells("hardswish")(lambda x: rounded(lambda x: mul(mul(x, _relu6(add(x, 3))), 1 / 6), x))
-spells("mish")(lambda x: rounded(lambda x: mul(x, tanh(_softplus(x))), x))
-spells("logsigmoid")(lambda x: rounded(lambda x: sub(minimum(x, 0), log1p(exp(neg(absolute(x))))), x))
+decomposes("expm1")(lambda x: rounded(_expm1, x, floating=True))
+decomposes("relu6")(lambda x: rounded(_relu6, x))
+decomposes("hardswish")(lambda x: rounded(lambda x: mul(mul(x, _relu6(add(x, 3))), 1 / 6), x))
+decomposes("mish")(lambda x: rounded(lambda x: mul(x, tanh(_softplus(x))), x))
+decomposes("logsigmoid")(lambda x: rounded(lambda x: sub(minimum(x, 0), log1p(exp(neg(absolute(x))))), x))
 
 
-@spells("F.dropout", kind="maybe view")
+@decomposes("F.dropout", kind="maybe view")
 def _dropout(x: Node, p: float = 0.5, training: bool = True) -> Node:
     if training and static(p) != 0:
         raise UnsupportedError("dropout while training, unless p is 0")

@@ -14,13 +14,13 @@ from ..graph import expr
 from ..graph.chain import Node, UnsupportedError, topological
 from ..internals import pytorch
 from .casts import as_node, cast, is_host_scalar, result_type, rounded, wide
-from .step import Operand, Step, broadcast_shapes, expand, spells, static
+from .step import Operand, Step, broadcast_shapes, decomposes, expand, static
 
 
 def _comparison(name: str, symbol: str) -> Callable[..., Node]:
     step = functools.partial(Step(name, f"{{0}} {symbol} {{1}}"), dtype=torch.bool)
 
-    @spells(name, f"__{name}__")
+    @decomposes(name, f"__{name}__")
     def compare(a: Operand, other: Operand) -> Node:
         dtype = result_type(a, other)
         return step(*(cast(as_node(operand, dtype), wide(dtype)) for operand in (a, other)))
@@ -138,8 +138,8 @@ def _bitwise(name: str, symbol: str, *spellings: str) -> Step:
         operands = as_node(a, dtype), as_node(other, dtype)
         return _shift(step, *operands) if "shift" in name else step(*operands)
 
-    spells(f"__{name}__", *spellings)(combine)
-    spells(f"__i{name}__", kind="update")(combine)
+    decomposes(f"__{name}__", *spellings)(combine)
+    decomposes(f"__i{name}__", kind="update")(combine)
     return step
 
 
@@ -148,47 +148,49 @@ either = _bitwise("or", "|", "bitwise_or", "__ror__")
 exclusive = _bitwise("xor", "^", "bitwise_xor", "__rxor__")
 _bitwise("lshift", "<<", "bitwise_left_shift")
 _bitwise("rshift", ">>", "bitwise_right_shift")
-spells("logical_and")(lambda a, other: both(cast(a, torch.bool), cast(other, torch.bool)))
-spells("logical_or")(lambda a, other: either(cast(a, torch.bool), cast(other, torch.bool)))
-spells("logical_xor")(lambda a, other: exclusive(cast(a, torch.bool), cast(other, torch.bool)))
-spells("logical_not")(lambda x: exclusive(cast(x, torch.bool), True))
-spells("bitwise_not", "__invert__")(lambda x: exclusive(x, 255 if x.dtype == torch.uint8 else -1))
-spells("isnan")(lambda x: not_equal(*[cast(x, wide(x.dtype))] * 2))
-spells("isinf")(lambda x: equal(absolute(cast(x, wide(result_type(x, 0.0)))), math.inf))
-spells("isfinite")(lambda x: less(absolute(cast(x, wide(result_type(x, 0.0)))), math.inf))
+decomposes("logical_and")(lambda a, other: both(cast(a, torch.bool), cast(other, torch.bool)))
+decomposes("logical_or")(lambda a, other: either(cast(a, torch.bool), cast(other, torch.bool)))
+decomposes("logical_xor")(lambda a, other: exclusive(cast(a, torch.bool), cast(other, torch.bool)))
+decomposes("logical_not")(lambda x: exclusive(cast(x, torch.bool), True))
+decomposes("bitwise_not", "__invert__")(lambda x: exclusive(x, 255 if x.dtype == torch.uint8 else -1))
+decomposes("isnan")(lambda x: not_equal(*[cast(x, wide(x.dtype))] * 2))
+decomposes("isinf")(lambda x: equal(absolute(cast(x, wide(result_type(x, 0.0)))), math.inf))
+decomposes("isfinite")(lambda x: less(absolute(cast(x, wide(result_type(x, 0.0)))), math.inf))
 
 
 def _simple(formula: Callable[..., Node], *, floating: bool = False) -> Callable[..., Node]:
     return lambda *operands: rounded(formula, *operands, floating=floating)
 
 
-spells("neg", "negative", "__neg__")(_simple(lambda x: neg(x) if x.dtype.is_floating_point else sub(0, x)))
-spells("abs", "absolute", "__abs__")(_simple(absolute))
-spells("sign")(_simple(sign))
-spells("square")(_simple(lambda x: mul(x, x)))
-spells("sqrt")(_simple(sqrt, floating=True))
-spells("rsqrt")(_simple(rsqrt, floating=True))
-spells("log")(_simple(log, floating=True))
-spells("maximum")(_simple(maximum))
-spells("minimum")(_simple(minimum))
-reciprocal = spells("reciprocal")(_simple(lambda x: div(1, x), floating=True))
+decomposes("neg", "negative", "__neg__")(_simple(lambda x: neg(x) if x.dtype.is_floating_point else sub(0, x)))
+decomposes("abs", "absolute", "__abs__")(_simple(absolute))
+decomposes("sign")(_simple(sign))
+decomposes("square")(_simple(lambda x: mul(x, x)))
+decomposes("sqrt")(_simple(sqrt, floating=True))
+decomposes("rsqrt")(_simple(rsqrt, floating=True))
+decomposes("log")(_simple(log, floating=True))
+decomposes("maximum")(_simple(maximum))
+decomposes("minimum")(_simple(minimum))
+reciprocal = decomposes("reciprocal")(_simple(lambda x: div(1, x), floating=True))
 for _step in (rint, floor, ceil):
-    spells(_step.name)(lambda x, *, step=_step: rounded(step, x) if x.dtype.is_floating_point else rounded(add, x, 0))
+    decomposes(_step.name)(
+        lambda x, *, step=_step: rounded(step, x) if x.dtype.is_floating_point else rounded(add, x, 0)
+    )
 
 
-@spells("add", "__add__", "__radd__")
+@decomposes("add", "__add__", "__radd__")
 def _add(a: Operand, other: Operand, *, alpha: Any = 1) -> Node:
     if alpha == 1:
         return rounded(add, a, other)
     return rounded(lambda a, b: fma(b, alpha, a) if a.dtype.is_floating_point else add(a, mul(b, alpha)), a, other)
 
 
-@spells("sub", "subtract", "__sub__")
+@decomposes("sub", "subtract", "__sub__")
 def _sub(a: Operand, other: Operand, *, alpha: Any = 1) -> Node:
     return rounded(sub, a, other) if alpha == 1 else _add(a, other, alpha=expr.apply("mul", alpha, -1))
 
 
-@spells("div", "divide", "true_divide", "__truediv__")
+@decomposes("div", "divide", "true_divide", "__truediv__")
 def _div(a: Operand, other: Operand, *, rounding_mode: str | None = None) -> Node:
     if rounding_mode == "floor":
         return _floor_divide(a, other)
@@ -206,14 +208,14 @@ def _div(a: Operand, other: Operand, *, rounding_mode: str | None = None) -> Nod
     return rounded(div, a, other, floating=True)
 
 
-@spells("floor_divide", "__floordiv__")
+@decomposes("floor_divide", "__floordiv__")
 def _floor_divide(a: Operand, other: Operand) -> Node:
     if result_type(a, other).is_floating_point:
         raise UnsupportedError("floor division of floats")
     return rounded(floor_divide, a, other)
 
 
-@spells("pow", "__pow__")
+@decomposes("pow", "__pow__")
 def _pow(x: Operand, exponent: Operand) -> Node:
     # PyTorch special-cases these exponents, and rounds each of their products.
     special: dict[Any, Callable[[Any], Node]] = {
@@ -233,17 +235,17 @@ def _pow(x: Operand, exponent: Operand) -> Node:
     return rounded(power, cast(x, dtype) if isinstance(x, Node) else x, as_node(exponent, dtype))
 
 
-spells("remainder", "__mod__")(lambda a, other: _sub(a, rounded(mul, _floor_divide(a, other), other)))
-spells("rsub", "__rsub__")(lambda a, other: _sub(other, a))
-spells("__rtruediv__", "__rdiv__")(lambda a, other: rounded(mul, reciprocal(a), other))
-spells("__rpow__")(lambda a, other: _pow(other, a))
-spells("__iadd__", kind="update")(_add)
-spells("__isub__", kind="update")(_sub)
-spells("__itruediv__", "__idiv__", kind="update")(_div)
-spells("__ipow__", kind="update")(_pow)
+decomposes("remainder", "__mod__")(lambda a, other: _sub(a, rounded(mul, _floor_divide(a, other), other)))
+decomposes("rsub", "__rsub__")(lambda a, other: _sub(other, a))
+decomposes("__rtruediv__", "__rdiv__")(lambda a, other: rounded(mul, reciprocal(a), other))
+decomposes("__rpow__")(lambda a, other: _pow(other, a))
+decomposes("__iadd__", kind="update")(_add)
+decomposes("__isub__", kind="update")(_sub)
+decomposes("__itruediv__", "__idiv__", kind="update")(_div)
+decomposes("__ipow__", kind="update")(_pow)
 
 
-@spells("addcmul")
+@decomposes("addcmul")
 def _addcmul(x: Node, tensor1: Node, tensor2: Node, *, value: Any = 1) -> Node:
     def formula(x: Node, a: Node, b: Node) -> Node:
         if not x.dtype.is_floating_point:
@@ -253,7 +255,7 @@ def _addcmul(x: Node, tensor1: Node, tensor2: Node, *, value: Any = 1) -> Node:
     return rounded(formula, x, tensor1, tensor2)
 
 
-@spells("lerp")
+@decomposes("lerp")
 def _lerp(x: Node, end: Node, weight: Operand) -> Node:
     def formula(a: Node, b: Node, t: Node) -> Node:
         return where(less(absolute(t), 0.5), fma(t, sub(b, a), a), fma(sub(t, 1), sub(b, a), b))
@@ -261,7 +263,7 @@ def _lerp(x: Node, end: Node, weight: Operand) -> Node:
     return rounded(formula, x, end, weight)
 
 
-@spells("clamp", "clip")
+@decomposes("clamp", "clip")
 def clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
     if isinstance(min, Node) and isinstance(max, Node):
         return rounded(_clamp_between, x, min, max)
@@ -272,22 +274,22 @@ def clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> No
     return x
 
 
-spells("clamp_min")(lambda x, min: clamp(x, min, None))
-spells("clamp_max")(lambda x, max: clamp(x, None, max))
+decomposes("clamp_min")(lambda x, min: clamp(x, min, None))
+decomposes("clamp_max")(lambda x, max: clamp(x, None, max))
 
 
-@spells("torch.where")
+@decomposes("torch.where")
 def _where(condition: Node, input: Operand, other: Operand) -> Node:
     if condition.dtype != torch.bool:
         raise TypeError(f"the condition of where must be bool, but is {condition.dtype}")
     return rounded(lambda a, b: where(condition, a, b), input, other)
 
 
-spells("Tensor.where")(lambda x, condition, other: _where(condition, x, other))
-spells("masked_fill")(lambda x, mask, value: _where(mask, as_node(value, x.dtype), x))
+decomposes("Tensor.where")(lambda x, condition, other: _where(condition, x, other))
+decomposes("masked_fill")(lambda x, mask, value: _where(mask, as_node(value, x.dtype), x))
 
 
-@spells("nan_to_num")
+@decomposes("nan_to_num")
 def _nan_to_num(x: Node, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Node:
     def formula(value: Node) -> Node:
         largest = torch.finfo(x.dtype).max
@@ -298,11 +300,11 @@ def _nan_to_num(x: Node, nan: Any = None, posinf: Any = None, neginf: Any = None
     return rounded(formula, x) if x.dtype.is_floating_point else rounded(add, x, 0)
 
 
-@spells("Tensor.copy_", kind="update", probe=False)
-@spells("Tensor.fill_", kind="update")
+@decomposes("Tensor.copy_", kind="update", probe=False)
+@decomposes("Tensor.fill_", kind="update")
 def assign(x: Node, src: Operand, non_blocking: bool = False) -> Node:
     value = as_node(src, x.dtype)
     return expand(value, broadcast_shapes(x.shape, value.shape))
 
 
-spells("Tensor.zero_", kind="update")(lambda x: assign(x, 0))
+decomposes("Tensor.zero_", kind="update")(lambda x: assign(x, 0))

@@ -12,7 +12,7 @@ import torch
 from ..graph import expr
 from ..graph.chain import Node, UnsupportedError, rewrite, topological
 from ..graph.expr import Expr
-from .step import Operand, Step, number, spells
+from .step import Operand, Step, decomposes, number
 
 # Kernels hold these as raw bytes, since not every GPU has them. With each, the name of its functions in `device`.
 BYTE_FLOATS = {
@@ -151,7 +151,7 @@ def rounded(formula: Callable[..., Node], *operands: Operand, floating: bool = F
     return cast(formula(*widened), dtype)
 
 
-@spells("Tensor.to", "Tensor.type_as", kind="maybe view")
+@decomposes("Tensor.to", "Tensor.type_as", kind="maybe view")
 def _to(x: Node, *args: Any, non_blocking: bool = False, on_host: bool = True, **kwargs: Any) -> Node:
     fresh = kwargs.pop("copy", False)
     if is_packed := kwargs.get("memory_format") is torch.contiguous_format:
@@ -172,15 +172,15 @@ def _to(x: Node, *args: Any, non_blocking: bool = False, on_host: bool = True, *
 
 
 for _name in ("float", "double", "half", "bfloat16", "int", "long", "short", "bool"):
-    spells(f"Tensor.{_name}", kind="maybe view")(functools.partial(cast, dtype=getattr(torch, _name)))
+    decomposes(f"Tensor.{_name}", kind="maybe view")(functools.partial(cast, dtype=getattr(torch, _name)))
 
 
-@spells("clone")
+@decomposes("clone")
 def clone(x: Node, *, memory_format: torch.memory_format = torch.preserve_format) -> Node:
     if memory_format not in (torch.preserve_format, torch.contiguous_format):
         raise UnsupportedError(f"the memory format {memory_format}")
     return Node(copy.name, (x,), x.shape, x.dtype, (memory_format == torch.contiguous_format,))
 
 
-spells("Tensor.contiguous", kind="maybe view")(functools.partial(clone, memory_format=torch.contiguous_format))
-spells("detach", kind="view")(detach)
+decomposes("Tensor.contiguous", kind="maybe view")(functools.partial(clone, memory_format=torch.contiguous_format))
+decomposes("detach", kind="view")(detach)

@@ -14,13 +14,13 @@ from ..graph.chain import Node, UnsupportedError
 from .activations import cos, sin
 from .arithmetic import fma, mul, neg
 from .casts import as_node, cast, result_type, rounded
-from .step import Operand, Step, spells
+from .step import Operand, Step, decomposes
 from .views import VIEWS, select, stack, unsqueeze
 
 _complex = Step("complex")
 
 
-@spells("torch.complex")
+@decomposes("torch.complex")
 def join(real: Node, imag: Node) -> Node:
     if real.dtype not in (torch.float32, torch.float64) or imag.dtype != real.dtype:
         raise UnsupportedError(f"a complex number of {real.dtype} and {imag.dtype}; both must be fp32 or fp64")
@@ -46,27 +46,27 @@ def _own_parts(z: Node) -> tuple[Node, Node]:
     return parts(z, z.dtype.to_real())
 
 
-spells("torch.real", kind="maybe view", probe=False)(lambda z: _own_parts(z)[0] if z.dtype.is_complex else z)
-spells("torch.imag", kind="view")(lambda z: _own_parts(z)[1])
+decomposes("torch.real", kind="maybe view", probe=False)(lambda z: _own_parts(z)[0] if z.dtype.is_complex else z)
+decomposes("torch.imag", kind="view")(lambda z: _own_parts(z)[1])
 
 
-@spells("view_as_complex", kind="view")
+@decomposes("view_as_complex", kind="view")
 def from_pairs(x: Node) -> Node:
     if not x.ndim or sizes.current().pin(x.shape[-1]) != 2:
         raise RuntimeError("view_as_complex needs a last axis of size 2")
     return join(select(x, x.ndim - 1, 0), select(x, x.ndim - 1, 1))
 
 
-spells("view_as_real", kind="view")(lambda z: stack(_own_parts(z), -1))
-spells("polar")(lambda abs, angle: join(mul(abs, cos(angle)), mul(abs, sin(angle))))
+decomposes("view_as_real", kind="view")(lambda z: stack(_own_parts(z), -1))
+decomposes("polar")(lambda abs, angle: join(mul(abs, cos(angle)), mul(abs, sin(angle))))
 
 
-@spells("conj", kind="maybe view", probe=False)
+@decomposes("conj", kind="maybe view", probe=False)
 def _conjugate(z: Node) -> Node:
     return join(_own_parts(z)[0], neg(_own_parts(z)[1])) if z.dtype.is_complex else z
 
 
-@spells("mul", "multiply", "__mul__", "__rmul__")
+@decomposes("mul", "multiply", "__mul__", "__rmul__")
 def multiply(a: Operand, other: Operand) -> Node:
     if not (dtype := result_type(a, other)).is_complex:
         return rounded(mul, a, other)
@@ -74,10 +74,10 @@ def multiply(a: Operand, other: Operand) -> Node:
     return join(fma(p, r, neg(mul(q, s))), fma(p, s, mul(q, r)))
 
 
-spells("__imul__", kind="update")(multiply)
+decomposes("__imul__", kind="update")(multiply)
 
 
-@spells("outer")
+@decomposes("outer")
 def _outer(x: Node, vec2: Node) -> Node:
     if x.ndim != 1 or vec2.ndim != 1:
         raise RuntimeError(f"outer needs two tensors of one axis, but got {x.ndim} and {vec2.ndim} axes")

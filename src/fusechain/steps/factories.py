@@ -11,7 +11,7 @@ from ..graph import expr, sizes
 from ..graph.chain import Node, UnsupportedError
 from .arithmetic import add, mul
 from .casts import as_node, cast, clone, placed, result_type
-from .step import Step, expand, spelled_by, spells, varargs
+from .step import Step, decomposes, expand, traceable, varargs
 from .views import stack
 
 for _name in ("buffer", "number", "iota"):
@@ -35,34 +35,36 @@ def _full_like(x: Node, fill_value: Any, *, dtype: Any = None, memory_format: An
 
 
 def _spell_constant(name: str, value: int | None) -> None:
-    @spells(f"torch.{name}")
+    @decomposes(f"torch.{name}")
     def make(*args: Any, size: Any = None, dtype: torch.dtype | None = None, on_host: bool = False) -> Node:
         return _full(varargs(args or [size]), value, dtype=dtype or torch.get_default_dtype(), on_host=on_host)
 
-    spells(f"new_{name}", kind="factory", probe=False)(lambda x, *size, dtype=None: make(*size, dtype=dtype or x.dtype))
-    spells(f"{name}_like", kind="factory")(functools.partial(_full_like, fill_value=value))
+    decomposes(f"new_{name}", kind="factory", probe=False)(
+        lambda x, *size, dtype=None: make(*size, dtype=dtype or x.dtype)
+    )
+    decomposes(f"{name}_like", kind="factory")(functools.partial(_full_like, fill_value=value))
 
 
 _spell_constant("empty", None)
 _spell_constant("zeros", 0)
 _spell_constant("ones", 1)
-spells("full", probe=False)(_full)
-spells("new_full", kind="factory", probe=False)(
+decomposes("full", probe=False)(_full)
+decomposes("new_full", kind="factory", probe=False)(
     lambda x, size, fill_value, *, dtype=None: _full(size, fill_value, dtype=dtype or x.dtype)
 )
-spells("full_like", kind="factory")(_full_like)
+decomposes("full_like", kind="factory")(_full_like)
 
 
-@spelled_by
+@traceable
 def to_fill(like: torch.Tensor, *size: int) -> torch.Tensor:
     """``like.new_empty(size)``, for indexed writes. On the PyTorch path those read it too, so there it is zeros."""
     return like.new_zeros(size, dtype=torch.uint8 if like.itemsize == 1 else like.dtype).view(like.dtype)
 
 
-spells(to_fill, kind="factory", probe=False)(lambda like, *size: _full(size, None, dtype=like.dtype))
+decomposes(to_fill, kind="factory", probe=False)(lambda like, *size: _full(size, None, dtype=like.dtype))
 
 
-@spells("torch.tensor", "torch.scalar_tensor")
+@decomposes("torch.tensor", "torch.scalar_tensor")
 def _tensor(data: Any, *, dtype: torch.dtype | None = None, on_host: bool = False) -> Node:
     if isinstance(data, Node):
         raise UnsupportedError("a tensor as data")
@@ -73,10 +75,12 @@ def _tensor(data: Any, *, dtype: torch.dtype | None = None, on_host: bool = Fals
     return _full((), data, dtype=dtype, on_host=on_host)
 
 
-spells("new_tensor", kind="factory", probe=False)(lambda x, data, *, dtype=None: _tensor(data, dtype=dtype or x.dtype))
+decomposes("new_tensor", kind="factory", probe=False)(
+    lambda x, data, *, dtype=None: _tensor(data, dtype=dtype or x.dtype)
+)
 
 
-@spells("arange")
+@decomposes("arange")
 def _arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: torch.dtype | None = None) -> Node:
     start, stop = (0, start) if end is None else (start, end)
     known = sizes.current()

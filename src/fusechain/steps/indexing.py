@@ -18,7 +18,7 @@ from ..graph.expr import Size
 from .arithmetic import add, assign, equal, less, where
 from .casts import cast
 from .reductions import reduce, total
-from .step import Step, axis_of, spelled_by, spells, static, with_size
+from .step import Step, axis_of, decomposes, static, traceable, with_size
 from .views import axis_size, narrow, reshape, select, unsqueeze
 
 TABLE_GRADIENT = "an indexed table has no gradient under fuse: detach it, or index it outside the fused function"
@@ -75,7 +75,7 @@ def _slice(x: Node, axis: int, item: slice) -> Node:
     return narrow(reshape(x, with_size(x.shape, axis, size)), axis, start, length, step)
 
 
-@spells("select", kind="view")
+@decomposes("select", kind="view")
 def _select(x: Node, dim: int, index: Size) -> Node:
     known, axis = sizes.current(), axis_of(dim, x.ndim)
     size = axis_size(x, axis)
@@ -85,7 +85,7 @@ def _select(x: Node, dim: int, index: Size) -> Node:
     return select(x, axis, position)
 
 
-@spells("narrow", kind="view")
+@decomposes("narrow", kind="view")
 def _narrow(x: Node, dim: int, start: Size, length: Size) -> Node:
     known, axis = sizes.current(), axis_of(dim, x.ndim)
     start = expr.total(start, x.shape[axis]) if known.holds("lt", start, 0) else start
@@ -95,7 +95,7 @@ def _narrow(x: Node, dim: int, start: Size, length: Size) -> Node:
     return result
 
 
-@spells("__getitem__", kind="view")
+@decomposes("__getitem__", kind="view")
 def subscript(x: Node, key: Any) -> Node:
     items = list(key) if isinstance(key, tuple) else [key]
     unnamed = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
@@ -128,10 +128,10 @@ def _along(x: Node, dim: int, index: Node) -> Node:
     return take(x, axis_of(dim, x.ndim), index if index.ndim else unsqueeze(index, 0))
 
 
-spells("index_select", probe=False)(_along)
+decomposes("index_select", probe=False)(_along)
 
 
-@spells("F.embedding", probe=False)
+@decomposes("F.embedding", probe=False)
 def _embedding(input: Node, weight: Node, padding_idx: Any = None, max_norm: Any = None, **unused: Any) -> Node:
     if max_norm is not None:
         raise UnsupportedError("max_norm")
@@ -142,11 +142,11 @@ def _store(target: Node, value: Any) -> Store:
     return Store(target, assign(target, value))
 
 
-spells("__setitem__", kind="write")(lambda x, key, value: _store(subscript(x, key), value))
-spells("index_copy_", kind="write")(lambda x, dim, index, source: _store(_along(x, dim, index), source))
+decomposes("__setitem__", kind="write")(lambda x, key, value: _store(subscript(x, key), value))
+decomposes("index_copy_", kind="write")(lambda x, dim, index, source: _store(_along(x, dim, index), source))
 
 
-@spelled_by
+@traceable
 def look_up(table: Tensor, index: Tensor, *, learned: bool = False) -> Tensor:
     """``table[index]``, with NaN where the index is negative or too large. Only a `learned` table has a gradient."""
     valid = (index >= 0) & (index < table.shape[0])
@@ -154,7 +154,7 @@ def look_up(table: Tensor, index: Tensor, *, learned: bool = False) -> Tensor:
     return torch.cat([table, poison])[torch.where(valid, index, -1)]
 
 
-@spells(look_up, probe=False)
+@decomposes(look_up, probe=False)
 def _look_up(table: Node, index: Node, *, learned: bool = False) -> Node:
     if learned:
         sizes.current().pin(table.shape[0])
@@ -167,7 +167,7 @@ def writable(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     return torch.inference_mode() if needs_mode else contextlib.nullcontext()
 
 
-@spelled_by
+@traceable
 def write_slots(cache: Tensor, slots: Tensor, values: Tensor, *, slot_axes: int = 1) -> None:
     """``cache[slots] = values``, skipping slots out of range. Slots count through the first one or two axes."""
     if not slots.numel() or not cache.numel():
@@ -184,7 +184,7 @@ def write_slots(cache: Tensor, slots: Tensor, values: Tensor, *, slot_axes: int 
         cache[place] = torch.where(valid.any(), values[row], cache[place])
 
 
-@spells(write_slots, kind="write")
+@decomposes(write_slots, kind="write")
 def _write_slots(cache: Node, slots: Node, values: Node, *, slot_axes: int = 1) -> Store:
     flat = reshape(cache, (expr.product(*cache.shape[:slot_axes]), *cache.shape[slot_axes:]))
     return _store(take(flat, 0, slots, asserted=False), values)

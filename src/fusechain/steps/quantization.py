@@ -10,7 +10,7 @@ from torch import Tensor
 from ..graph.chain import Node, UnsupportedError
 from .arithmetic import clamp, rint
 from .casts import cast, convert, encode
-from .step import Step, spelled_by, spells
+from .step import Step, decomposes, traceable
 
 NO_GRADIENT = "a quantised result has no gradient: detach it, or call the operation without quant="
 
@@ -24,7 +24,7 @@ def largest(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max if dtype.is_floating_point else float(torch.iinfo(dtype).max)
 
 
-@spelled_by
+@traceable
 def unscale(x: Tensor, scale: Tensor | float, *, bounds: bool = False) -> Tensor:
     """``x / scale`` in fp32, by true division on every device, for a scale that many values share.
 
@@ -33,17 +33,17 @@ def unscale(x: Tensor, scale: Tensor | float, *, bounds: bool = False) -> Tensor
     return x / (scale if isinstance(scale, Tensor) else x.new_full((), scale))
 
 
-spells(unscale)(lambda x, scale, *, bounds=False: (bound_divide if bounds else shared_divide)(x, scale))
+decomposes(unscale)(lambda x, scale, *, bounds=False: (bound_divide if bounds else shared_divide)(x, scale))
 
 
-@spelled_by
+@traceable
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
     """fp32 values clamped to the finite range of `dtype` and rounded to it, ties to even."""
     clamped = x.clamp(-largest(dtype), largest(dtype))
     return (clamped if dtype.is_floating_point else clamped.round()).to(dtype)
 
 
-@spells(saturate)
+@decomposes(saturate)
 def _saturate(x: Node, dtype: torch.dtype) -> Node:
     if dtype in encode:
         return encode[dtype](x, dtype=dtype)
@@ -51,7 +51,7 @@ def _saturate(x: Node, dtype: torch.dtype) -> Node:
     return cast(clamped, dtype) if dtype.is_floating_point else convert(rint(clamped), dtype=dtype)
 
 
-@spelled_by
+@traceable
 def fp4_codes(x: Tensor, scale: Tensor) -> Tensor:
     """``x / |scale|`` as e2m1 codes in int32: saturating, ties to even. NaN becomes a largest code."""
     # The values are 0, 0.5, 1, 1.5, 2, 3, 4 and 6. A tie goes down from an even code, and up from an odd one.
@@ -60,7 +60,7 @@ def fp4_codes(x: Tensor, scale: Tensor) -> Tensor:
     return (7 - below + 8 * x.signbit()).int()
 
 
-spells(fp4_codes)(lambda x, scale: to_e2m1(x, scale, dtype=torch.int32))
+decomposes(fp4_codes)(lambda x, scale: to_e2m1(x, scale, dtype=torch.int32))
 
 
 _library = torch.library.Library("fusechain", "FRAGMENT")
@@ -88,7 +88,7 @@ class _RefuseGradient(torch.autograd.Function):
         return None, zero_or_refuse(gradient, NO_GRADIENT).to(ctx.dtype).expand(ctx.shape)
 
 
-@spelled_by
+@traceable
 def refuse_gradient(value: Tensor, source: Tensor) -> Tensor:
     """A copy of `value` that is in the autograd graph if `source` is, and raises if a gradient arrives."""
     return _RefuseGradient.apply(value, source)
@@ -99,4 +99,4 @@ def _refuse(*nodes: Node) -> Any:
 
 
 _refusal = Step("refuse_gradient", None, _refuse)
-spells(refuse_gradient)(lambda value, source: Node(_refusal.name, (value, source), value.shape, value.dtype))
+decomposes(refuse_gradient)(lambda value, source: Node(_refusal.name, (value, source), value.shape, value.dtype))

@@ -13,7 +13,7 @@ from ..graph.chain import Node, UnsupportedError
 from .activations import exp
 from .arithmetic import absolute, add, clamp, div, equal, fma, maximum, minimum, mul, rsqrt, sqrt, sub, where
 from .casts import as_node, cast, detach, rounded, wide
-from .step import Step, axis_of, expand, spells, static, varargs
+from .step import Step, axis_of, decomposes, expand, static, varargs
 
 
 def _extreme_gradient(g: Node, y: Node, x: Node) -> tuple[Node]:
@@ -70,13 +70,13 @@ def _reduction(formula: Any, x: Node, dim: Any, keepdim: bool, dtype: torch.dtyp
     return result if keepdim else Node("reshape", (result,), shape, result.dtype)
 
 
-@spells("sum")
+@decomposes("sum")
 def _sum(x: Node, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Node:
     dtype = dtype or (x.dtype if x.dtype.is_floating_point else torch.int64)
     return _reduction(lambda x, axes: reduce(total, x, axes), x, dim, keepdim, dtype)
 
 
-@spells("mean")
+@decomposes("mean")
 def _average(x: Node, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Node:
     if not (dtype or x.dtype).is_floating_point:
         raise TypeError(f"mean needs floats, but got {x.dtype}")
@@ -89,13 +89,13 @@ class Extreme(NamedTuple):
 
 
 def _spell_extreme(step: Step, name: str) -> None:
-    @spells(step.name)
+    @decomposes(step.name)
     def values(x: Node, dim: Any = None, keepdim: bool = False) -> Node:
         if not _count(x, _row_axes(x, dim)):
             raise IndexError(f"{step.name} of an empty axis")
         return _reduction(lambda x, axes: reduce(step, x, axes), x, dim, keepdim)
 
-    @spells(name)
+    @decomposes(name)
     def with_indices(x: Node, dim: Any = None, keepdim: bool = False) -> Node | Extreme:
         if dim is None or isinstance(dim, Node):
             return values(x) if dim is None else rounded(COMBINE[step.name], x, dim)
@@ -138,7 +138,7 @@ def _variance(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
 
 
 def _spell_spread(name: str, finish: Any) -> None:
-    @spells(name, probe=False)  # PyTorch warns of too few values.
+    @decomposes(name, probe=False)  # PyTorch warns of too few values.
     def spread(
         x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
     ) -> Node:
@@ -147,7 +147,7 @@ def _spell_spread(name: str, finish: Any) -> None:
         correction = int(unbiased) if correction is None else static(correction)
         return _reduction(lambda x, axes: finish(_variance(x, axes, correction)), x, dim, keepdim)
 
-    @spells(f"{name}_mean", probe=False)
+    @decomposes(f"{name}_mean", probe=False)
     def with_mean(
         x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
     ) -> tuple[Node, Node]:
@@ -159,7 +159,7 @@ _spell_spread("var", lambda variance: variance)
 _spell_spread("std", _root)
 
 
-@spells("linalg.vector_norm")
+@decomposes("linalg.vector_norm")
 def _vector_norm(x: Node, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Node:
     formulas = {
         1: lambda x, axes: reduce(total, absolute(x), axes),
@@ -171,17 +171,17 @@ def _vector_norm(x: Node, ord: Any = 2, dim: Any = None, keepdim: bool = False, 
     return _reduction(formulas[static(ord)], x, dim, keepdim, dtype)
 
 
-@spells("norm")
+@decomposes("norm")
 def _norm(x: Node, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node:
     return _vector_norm(x, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
 
 
-@spells("F.normalize")
+@decomposes("F.normalize")
 def _normalize(x: Node, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Node:
     return rounded(div, x, clamp(_vector_norm(x, p, dim, True), eps))
 
 
-@spells("softmax")
+@decomposes("softmax")
 def _softmax(x: Node, dim: Any, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Node:
     def formula(x: Node, axes: Sequence[int]) -> Node:
         powers = exp(sub(x, reduce(amax, detach(x), axes)))
@@ -220,14 +220,14 @@ def _over_last_axes(norm: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
-@spells("layer_norm", probe=_over_last_axes(torch.layer_norm))
+@decomposes("layer_norm", probe=_over_last_axes(torch.layer_norm))
 def _layer_norm(
     x: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, cudnn_enable: bool = True
 ) -> Node:
     return _normalized(x, normalized_shape, weight, bias, eps, centre=True)
 
 
-@spells("rms_norm", probe=_over_last_axes(torch.rms_norm))
+@decomposes("rms_norm", probe=_over_last_axes(torch.rms_norm))
 def _rms_norm(x: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Node:
     eps = torch.finfo(wide(x.dtype)).eps if eps is None else eps
     return _normalized(x, normalized_shape, weight, None, eps, centre=False)

@@ -45,7 +45,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Spelling:
+class Decomposition:
     """How to build nodes for one PyTorch function."""
 
     build: Callable[..., Any]
@@ -59,12 +59,12 @@ class Spelling:
 
 
 STEPS: dict[str, Step] = {}
-SPELLINGS: dict[Callable[..., Any], Spelling] = {}
+DECOMPOSITIONS: dict[Callable[..., Any], Decomposition] = {}
 
 _NAMESPACES = {"torch": torch, "Tensor": torch.Tensor, "F": torch.nn.functional, "linalg": torch.linalg}
 
 
-def spells(*names: str | Callable[..., Any], kind: Any = "new", probe: Any = True) -> Callable[[F], F]:
+def decomposes(*names: str | Callable[..., Any], kind: Any = "new", probe: Any = True) -> Callable[[F], F]:
     """Register a builder for PyTorch functions: ``"add"`` covers every namespace and ``add_``, ``"F.add"`` one."""
 
     probe = kind not in ("view", "write") and probe
@@ -72,25 +72,25 @@ def spells(*names: str | Callable[..., Any], kind: Any = "new", probe: Any = Tru
     def register(build: F) -> F:
         for name in names:
             if callable(name):
-                SPELLINGS[name] = Spelling(build, kind, probe)
+                DECOMPOSITIONS[name] = Decomposition(build, kind, probe)
                 continue
             prefix, _, name = name.rpartition(".")
             for namespace in [_NAMESPACES[prefix]] if prefix else [torch, torch.Tensor, torch.nn.functional]:
                 if callable(function := getattr(namespace, name, None)) and not isinstance(function, type):
-                    SPELLINGS[function] = Spelling(build, kind, probe)
+                    DECOMPOSITIONS[function] = Decomposition(build, kind, probe)
                 if kind == "new" and (function := getattr(namespace, name + "_", None)):
-                    SPELLINGS[function] = Spelling(build, "update", probe)
+                    DECOMPOSITIONS[function] = Decomposition(build, "update", probe)
         return build
 
     return register
 
 
-def spelled_by(function: Callable[..., Any]) -> Callable[..., Any]:
+def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
     """Let a tracer intercept a function of ours as it does PyTorch's."""
     return torch.overrides.wrap_torch_function(lambda *args, **kwargs: args)(function)
 
 
-@spelled_by
+@traceable
 def keep_for_backward(operand: torch.Tensor) -> None:
     """Declare that an operation's backward may keep this operand itself, as PyTorch's own norms do, and not a copy."""
 

@@ -22,12 +22,12 @@ from .step import (
     Step,
     axis_of,
     broadcast_shapes,
+    decomposes,
     elements,
     expand,
     number,
-    spelled_by,
-    spells,
     static,
+    traceable,
     varargs,
     with_size,
 )
@@ -149,7 +149,7 @@ def _fit(old: Shape, wanted: Shape) -> Shape:
     return known.resolve(tuple(new))
 
 
-@spells("Tensor.view", kind="view")
+@decomposes("Tensor.view", kind="view")
 def _view(x: Node, *args: Any, **kwargs: Any) -> Node:
     shape = varargs([*args, *kwargs.values()])
     if not (shape and isinstance(shape[0], torch.dtype)):
@@ -159,30 +159,30 @@ def _view(x: Node, *args: Any, **kwargs: Any) -> Node:
     return x if shape[0] == x.dtype else bitcast(x, dtype=shape[0])
 
 
-spells("reshape", kind="maybe view", probe=False)(_view)
-spells("view_as", kind="view")(lambda x, other: _view(x, other.shape))
-spells("reshape_as", kind="maybe view", probe=False)(lambda x, other: _view(x, other.shape))
+decomposes("reshape", kind="maybe view", probe=False)(_view)
+decomposes("view_as", kind="view")(lambda x, other: _view(x, other.shape))
+decomposes("reshape_as", kind="maybe view", probe=False)(lambda x, other: _view(x, other.shape))
 
 
-@spells("flatten", kind="maybe view", probe=False)
+@decomposes("flatten", kind="maybe view", probe=False)
 def _flatten(x: Node, start_dim: int = 0, end_dim: int = -1) -> Node:
     start, stop = axis_of(start_dim, x.ndim), axis_of(end_dim, x.ndim) + 1
     return reshape(x, (*x.shape[:start], expr.product(*x.shape[start:stop]), *x.shape[stop:]))
 
 
-@spells("unflatten", kind="view")
+@decomposes("unflatten", kind="view")
 def _unflatten(x: Node, dim: int, sizes: Sequence[Size]) -> Node:
     axis = axis_of(dim, x.ndim)
     return reshape(x, with_size(x.shape, axis, *_fit(x.shape[axis : axis + 1], tuple(sizes))))
 
 
-@spells("unsqueeze", kind="view")
+@decomposes("unsqueeze", kind="view")
 def unsqueeze(x: Node, dim: int) -> Node:
     axis = axis_of(dim, x.ndim + 1)
     return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
-@spells("squeeze", kind="view")
+@decomposes("squeeze", kind="view")
 def _squeeze(x: Node, dim: Any = None) -> Node:
     known = sizes.current()
     axes = range(x.ndim) if dim is None else [axis_of(dim, x.ndim) for dim in varargs([dim])]
@@ -190,7 +190,7 @@ def _squeeze(x: Node, dim: Any = None) -> Node:
     return reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
 
 
-@spells("permute", kind="view")
+@decomposes("permute", kind="view")
 def _permute(x: Node, *args: Any, dims: Any = None) -> Node:
     axes = [axis_of(dim, x.ndim) for dim in varargs(args or [dims])]
     if sorted(axes) != list(range(x.ndim)):
@@ -198,16 +198,16 @@ def _permute(x: Node, *args: Any, dims: Any = None) -> Node:
     return permute(x, axes)
 
 
-@spells("transpose", "swapaxes", kind="view")
+@decomposes("transpose", "swapaxes", kind="view")
 def _transpose(x: Node, dim0: int, dim1: int) -> Node:
     a, b = axis_of(dim0, x.ndim), axis_of(dim1, x.ndim)
     return permute(x, [b if axis == a else a if axis == b else axis for axis in range(x.ndim)])
 
 
-spells("t", kind="view")(lambda x: _transpose(x, 0, -1))
+decomposes("t", kind="view")(lambda x: _transpose(x, 0, -1))
 
 
-@spells("movedim", kind="view")
+@decomposes("movedim", kind="view")
 def _movedim(x: Node, source: Any, destination: Any) -> Node:
     old, new = ([axis_of(dim, x.ndim) for dim in varargs([dims])] for dims in (source, destination))
     if not len(old) == len(new) == len(set(old)) == len(set(new)):
@@ -216,7 +216,7 @@ def _movedim(x: Node, source: Any, destination: Any) -> Node:
     return permute(x, [moved[axis] if axis in moved else next(others) for axis in range(x.ndim)])
 
 
-@spells("expand", "broadcast_to", kind="view")
+@decomposes("expand", "broadcast_to", kind="view")
 def _expand(x: Node, *args: Any, size: Any = None) -> Node:
     wanted = varargs(args or [size])
     known = sizes.current()
@@ -228,16 +228,16 @@ def _expand(x: Node, *args: Any, size: Any = None) -> Node:
     return expand(x, tuple(map(known.unify, result, shape)))
 
 
-spells("expand_as", kind="view")(lambda x, other: _expand(x, other.shape))
+decomposes("expand_as", kind="view")(lambda x, other: _expand(x, other.shape))
 
 
-@spelled_by
+@traceable
 def heads_in_tile(x: torch.Tensor, axis: int) -> torch.Tensor:
     """`x` itself. Under fuse the axis becomes static, so a program holds many heads and loads their tables once."""
     return x
 
 
-@spells(heads_in_tile, kind="maybe view")
+@decomposes(heads_in_tile, kind="maybe view")
 def _heads_in_tile(x: Node, axis: int) -> Node:
     sizes.current().pin(x.shape[axis])
     return x
@@ -255,7 +255,7 @@ def _split(x: Node, axis: int, lengths: Sequence[Size]) -> tuple[Node, ...]:
     return tuple(narrow(x, axis, start, length) for start, length in zip(starts, lengths))
 
 
-@spells("split", kind="view")
+@decomposes("split", kind="view")
 def _split_by(x: Node, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None) -> tuple[Node, ...]:
     known, axis = sizes.current(), axis_of(dim, x.ndim)
     lengths, size = split_size if split_size_or_sections is None else split_size_or_sections, axis_size(x, axis)
@@ -269,10 +269,10 @@ def _split_by(x: Node, split_size_or_sections: Any = None, dim: int = 0, *, spli
     return _split(x, axis, [known.read(length) for length in lengths] if isinstance(size, int) else lengths)
 
 
-spells("split_with_sizes", kind="view")(lambda x, split_sizes, dim=0: _split_by(x, split_sizes, dim))
+decomposes("split_with_sizes", kind="view")(lambda x, split_sizes, dim=0: _split_by(x, split_sizes, dim))
 
 
-@spells("chunk", kind="view")
+@decomposes("chunk", kind="view")
 def _chunk(x: Node, chunks: int, dim: int = 0) -> tuple[Node, ...]:
     known, axis, chunks = sizes.current(), axis_of(dim, x.ndim), static(chunks)
     size = axis_size(x, axis)
@@ -281,20 +281,20 @@ def _chunk(x: Node, chunks: int, dim: int = 0) -> tuple[Node, ...]:
     return _split_by(x, -(-known.pin(size) // chunks), axis)
 
 
-@spells("F.glu", probe=lambda x, dim=-1: F.silu(x))
+@decomposes("F.glu", probe=lambda x, dim=-1: F.silu(x))
 def _glu(x: Node, dim: int = -1) -> Node:
     if (size := sizes.current().pin(x.shape[axis_of(dim, x.ndim)])) % 2:
         raise RuntimeError(f"glu halves axis {static(dim)}, but its size is {size}")
     return rounded(lambda a, b: mul(a, sigmoid(b)), *_split_by(x, [size // 2] * 2, dim))
 
 
-@spells("unbind", kind="view")
+@decomposes("unbind", kind="view")
 def _unbind(x: Node, dim: int = 0) -> tuple[Node, ...]:
     axis = axis_of(dim, x.ndim)
     return tuple(select(x, axis, index) for index in range(sizes.current().pin(x.shape[axis])))
 
 
-@spells("cat", "concat", "concatenate")
+@decomposes("cat", "concat", "concatenate")
 def concatenate(tensors: Sequence[Node], dim: int = 0) -> Node:
     known, dtype = sizes.current(), functools.reduce(torch.promote_types, {part.dtype for part in tensors})
     if any(part.ndim != 1 for part in tensors):  # PyTorch then skips `tensor([])`.
@@ -311,12 +311,12 @@ def concatenate(tensors: Sequence[Node], dim: int = 0) -> Node:
     return cat([cast(part, dtype) for part in tensors], axis, size)
 
 
-@spells("stack")
+@decomposes("stack")
 def stack(tensors: Sequence[Node], dim: int = 0) -> Node:
     return concatenate([unsqueeze(part, dim) for part in tensors], dim)
 
 
-@spells("Tensor.repeat", probe=False)
+@decomposes("Tensor.repeat", probe=False)
 def _repeat(x: Node, *repeats: Any) -> Node:
     counts = varargs(repeats)
     shape = (1,) * (len(counts) - x.ndim) + x.shape
@@ -325,13 +325,13 @@ def _repeat(x: Node, *repeats: Any) -> Node:
     return Node("reshape", (tiled,), tuple(map(expr.product, counts, shape)), x.dtype)
 
 
-@spells("tile", probe=False)
+@decomposes("tile", probe=False)
 def _tile(x: Node, *args: Any, dims: Any = None) -> Node:
     counts = varargs(args if dims is None else [dims])
     return _repeat(x, (1,) * (x.ndim - len(counts)) + counts)
 
 
-@spells("roll")
+@decomposes("roll")
 def _roll(x: Node, shifts: Any, dims: Any = None) -> Node:
     if dims is None:
         raise UnsupportedError("a roll without dims")
@@ -343,7 +343,7 @@ def _roll(x: Node, shifts: Any, dims: Any = None) -> Node:
     return x
 
 
-@spells("flip")
+@decomposes("flip")
 def _flip(x: Node, *args: Any, dims: Any = None) -> Node:
     for dim in varargs(args if dims is None else [dims]):
         axis = axis_of(dim, x.ndim)
@@ -353,7 +353,7 @@ def _flip(x: Node, *args: Any, dims: Any = None) -> Node:
     return x
 
 
-@spells("repeat_interleave", probe=False)
+@decomposes("repeat_interleave", probe=False)
 def _repeat_interleave(x: Node, repeats: Any, dim: int | None = None, *, output_size: Any = None) -> Node:
     if isinstance(repeats, Node):
         raise UnsupportedError("a tensor of repeat counts")
@@ -362,7 +362,9 @@ def _repeat_interleave(x: Node, repeats: Any, dim: int | None = None, *, output_
     return reshape(repeated, with_size(x.shape, axis, expr.product(x.shape[axis], repeats)))
 
 
-@spells("F.pad", pytorch.pad, probe=lambda x, pad, *args, **kwargs: F.pad(x, [min(n, 1) for n in pad], *args, **kwargs))
+@decomposes(
+    "F.pad", pytorch.pad, probe=lambda x, pad, *args, **kwargs: F.pad(x, [min(n, 1) for n in pad], *args, **kwargs)
+)
 def _pad(x: Node, pad: Sequence[Size], mode: str = "constant", value: Any = None) -> Node:
     if mode != "constant" or not all(sizes.current().holds("le", 0, amount) for amount in pad):
         raise UnsupportedError("padding that isn't constant, or is negative")

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from ..graph import expr
-from ..kernel import driver
-from ..kernel.program import Program
+from ..kernel.kernels import Build
+from ..kernel.launch import driver
 from ..kernel.target import Target
 from ..runtime.fuse import fused_of
-from ..runtime.plan import program_for
+from ..runtime.plan import build_for
 from ..tracing.trace import trace
 
 
@@ -26,7 +26,7 @@ class Explanation:
     bytes_moved: int
     eager_launches: int
     eager_bytes: int
-    _build: Callable[[Target], Program] = field(repr=False)
+    _build: Callable[[Target], Build] = field(repr=False)
 
     def compile(self, target: str = "sm_90") -> list[Any]:
         """Triton's compiled kernels for a GPU such as ``sm_90`` or ``gfx942``, which needn't be present."""
@@ -49,8 +49,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     with torch.no_grad():
         traced = trace(fused.function, args, kwargs, device)
 
-    def build(target: Target) -> Program:
-        return program_for(traced.chain, [o.tensor for o in traced.operands], traced.values, target, traced.names)
+    def build(target: Target) -> Build:
+        return build_for(traced.chain, [o.tensor for o in traced.operands], traced.values, target, traced.names)
 
     program = build(driver.target_of(device) or Target.named("sm_90"))
     return Explanation(

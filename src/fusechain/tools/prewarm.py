@@ -12,8 +12,8 @@ from torch import nn
 from ..graph.tree import tensors_in
 from ..patching.patch import patch, patch_of
 from ..runtime.fuse import fused_of
-from ..runtime.planning import launches_of
-from ..tracing.survey import plain_function
+from ..runtime.routes import launches_of
+from ..tracing.closure_scan import plain_function
 from ..tracing.trace import Trace
 from .sandbox import copied, preserved
 

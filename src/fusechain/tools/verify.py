@@ -19,7 +19,7 @@ from ..patching.patch import patch, patch_of, unpatch
 from ..patching.watching import WATCHER
 from ..runtime.fuse import fuse
 from ..runtime.modes import UNFUSED, unfused
-from ..tracing.survey import plain_function
+from ..tracing.closure_scan import plain_function
 from .sandbox import copied, preserved
 
 FP32_LIMIT = 1e-5  # Sums in another order, and faster transcendentals, stay within this.

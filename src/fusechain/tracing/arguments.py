@@ -17,15 +17,15 @@ from ..graph.code import Code
 from ..graph.expr import Expr
 from ..internals import pytorch
 from ..steps import casts, complex_numbers
-from . import captured, numbers
+from . import guards, numbers
+from .closure_scan import ClosureScan
 from .proxy import Memory, Proxy
-from .survey import Survey
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 @dataclass(frozen=True)
-class Operand:
+class Input:
     variable: str
     tensor: torch.Tensor
     node: Node
@@ -49,11 +49,11 @@ class Arguments:
     ) -> None:
         """Arguments that are the same view as one in `merged` become one. Operands at `unbatched` stay 1 long."""
         self.code, self.device, self._merged, self._unbatched = code, device, merged, unbatched
-        self.operands: list[Operand] = []
+        self.operands: list[Input] = []
         self.proxies: list[Proxy] = []  # One for each operand.
         self.numbers: list[tuple[str, Expr]] = []
         self.names: dict[Expr, str] = {}
-        self.survey: Survey | None = None  # What it has found decides which questions about a tensor need a guard.
+        self.scan: ClosureScan | None = None  # What it has found decides which questions about a tensor need a guard.
         self._guarded: set[tuple[int, str]] = set()
         self._listed: set[Node] = set()
 
@@ -82,25 +82,25 @@ class Arguments:
         found = tree.branch(value)
         is_known = isinstance(value, list | tuple) or kind is dict or (found and found.is_record)
         if not found or not is_known or (tree.is_frozen(value) and tree.is_constant(value)):
-            self.require(captured.condition(self.code, value, variable, f"the argument {name}"))
+            self.require(guards.condition(self.code, value, variable, f"the argument {name}"))
             return value
-        self.require(captured.same_structure(self.code, value, found, variable))
+        self.require(guards.same_structure(self.code, value, found, variable))
         items = []
         for key, item in zip(found.keys, found.items):
-            part = self.code.assign("part", captured.item_source(self.code, found, variable, key))
+            part = self.code.assign("part", guards.item_source(self.code, found, variable, key))
             label = str(key) if kind is dict else f"{name}_{key}"
             items.append(self.visit(item, part, label, in_sequence=isinstance(value, list | tuple)))
         return found.rebuild(items) if found.is_record or kind is dict else kind(items)
 
-    def require_captured(self, survey: Survey) -> None:
+    def require_captured(self, scan: ClosureScan) -> None:
         """Check what the function and its arguments read from outside, unless it is checked already."""
-        for place, reference in survey.references.items():
+        for place, reference in scan.references.items():
             if place not in self._guarded:
                 self._guarded.add(place)
                 source = reference.source(self.code)
-                self.require(captured.condition(self.code, reference.value, source, reference.label))
+                self.require(guards.condition(self.code, reference.value, source, reference.label))
 
-    def on_device(self, used: Collection[Node]) -> list[Operand]:
+    def on_device(self, used: Collection[Node]) -> list[Input]:
         """The operands, with those on the host copied to the device. One that was only read as numbers is left out."""
         operands = []
         for operand in self.operands:
@@ -128,7 +128,7 @@ class Arguments:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise UnsupportedError(f"{name} isn't an ordinary strided tensor")
         is_on_host = tensor.is_cpu and self.device.type != "cpu"
-        is_any_plain = type(tensor) in PLAIN and not (self.survey and self.survey.has_user_code)
+        is_any_plain = type(tensor) in PLAIN and not (self.scan and self.scan.has_user_code)
         plain, dtype, device = map(
             self.code.constant,
             (PLAIN if is_any_plain else {type(tensor)}, tensor.dtype, tensor.device if is_on_host else self.device),
@@ -147,7 +147,7 @@ class Arguments:
 
     def _repeated(self, tensor: torch.Tensor, variable: str) -> Proxy | None:
         """The stand-in for an argument that is the same as an earlier one, where that matters."""
-        asks_identity = self.survey and self.survey.asks_identity
+        asks_identity = self.scan and self.scan.asks_identity
         for operand, proxy in zip(self.operands, self.proxies):
             if asks_identity and operand.tensor.dtype == tensor.dtype:
                 self.require(f"{variable} is {'' if tensor is operand.tensor else 'not '}{operand.variable}")
@@ -180,7 +180,7 @@ class Arguments:
         if is_complex:
             value = complex_numbers.from_pairs(node)
             memory, layout = Memory(value, self.device, twin=(memory, node)), strides.dense(value.shape)
-        self.operands.append(Operand(variable, tensor, node))
+        self.operands.append(Input(variable, tensor, node))
         self.proxies.append(Proxy.of(memory, (), layout, tensor.requires_grad))
         return self.proxies[-1]
 
@@ -194,7 +194,7 @@ class Arguments:
         value = casts.placed(casts.as_node(numbers.unwrap(number), tensor.dtype), on_host=True)
         return Proxy.of(Memory(value, tensor.device, as_numbers=lambda: number), (), strides.dense(()), False)
 
-    def _as_numbers(self, operand: Operand, name: str) -> Any:
+    def _as_numbers(self, operand: Input, name: str) -> Any:
         """`tolist` of an argument on the host."""
         self.require(f"{operand.variable}.shape == {tuple(map(sizes.current().pin, operand.node.shape))}")
         self._listed.add(operand.node)

@@ -17,7 +17,7 @@ import torch
 
 from ..graph import tree
 from ..graph.chain import UnsupportedError
-from .survey import Survey
+from .closure_scan import ClosureScan
 
 # Python's C functions that act on the world, or answer differently each time.
 _IMPURE_MODULES = {"random", "_random", "time", "datetime", "_datetime", "posix", "nt", "io", "_io", "_socket"}
@@ -41,16 +41,16 @@ def refuse(reason: str) -> NoReturn:
 
 
 @contextlib.contextmanager
-def refused(name: str, survey: Survey, arguments: Any, variables: set[str]) -> Iterator[None]:
+def refused(name: str, scan: ClosureScan, arguments: Any, variables: set[str]) -> Iterator[None]:
     """Raise if the function within has any effect. The environment `variables` that it reads are noted."""
     errors: list[Exception] = []
     token, raised_before = _errors.set(errors), sys.exc_info()[1]
-    containers = [*_watch_containers([arguments, *survey.objects])] if survey.has_user_code else []
-    names = [*_watch_names(survey)] if survey.has_user_code else []
+    containers = [*_watch_containers([arguments, *scan.objects])] if scan.has_user_code else []
+    names = [*_watch_names(scan)] if scan.has_user_code else []
     # Only one profiler can be set, and the user's comes first.
-    is_profiled = survey.has_user_code and sys.getprofile() is None
+    is_profiled = scan.has_user_code and sys.getprofile() is None
     is_tracked = any(x.requires_grad for x in tree.tensors_in(arguments))
-    if survey.has_user_code and not is_profiled and any(_needs_watching(x, is_tracked) for x in survey.reachable):
+    if scan.has_user_code and not is_profiled and any(_needs_watching(x, is_tracked) for x in scan.reachable):
         raise UnsupportedError(f"{name} can't be traced while a profiler is on; call it once before profiling")
     try:
         if is_profiled:
@@ -180,8 +180,8 @@ def _watch_contents(container: Any, what: str) -> Watch:
     return Watch(what, has_changed, restore)
 
 
-def _watch_names(survey: Survey) -> Iterator[Watch]:
-    return itertools.starmap(_watch_attribute, survey.assignable())
+def _watch_names(scan: ClosureScan) -> Iterator[Watch]:
+    return itertools.starmap(_watch_attribute, scan.assignable())
 
 
 def _watch_attribute(holder: Any, key: str, what: str) -> Watch:

@@ -13,9 +13,9 @@ from ..graph import expr, sizes
 from ..graph.chain import Node, Store, UnsupportedError, buffer
 from ..graph.strides import Order, Strides
 from ..steps import views
-from ..steps.step import spelled_by
+from ..steps.step import traceable
 from . import effects, numbers
-from .survey import is_users_module
+from .closure_scan import is_users_module
 
 Path = tuple[Node, ...]  # View steps, from the whole memory to a part of it.
 
@@ -210,7 +210,7 @@ def _type_name(dtype: torch.dtype, device: torch.device) -> str:
     return torch.empty(0, dtype=dtype, device=device).type()
 
 
-@spelled_by
+@traceable
 def in_tracer(function: Callable[..., Any], proxy: Proxy, *args: Any) -> Any:
     """The tracer calls ``function(*args)``, while it is itself switched off, so that real tensors can be read."""
 

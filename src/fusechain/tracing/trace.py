@@ -16,12 +16,12 @@ from ..graph.chain import Chain, Node, UnsupportedError, rewrite, topological
 from ..graph.code import Code
 from ..graph.expr import Expr, Size
 from ..graph.tree import leaves, map_leaves
-from . import captured, effects
-from .arguments import Arguments, Operand, same_view
+from . import effects, guards
+from .arguments import Arguments, Input, same_view
+from .closure_scan import ClosureScan
 from .proxy import UNREADABLE
 from .results import Results
-from .survey import Survey
-from .tracer import Tracer
+from .torch_mode import Tracer
 
 # The names that a plan's own text uses.
 RESERVED = ("args", "kwargs", "MISS", *expr.NAMESPACE)
@@ -31,7 +31,7 @@ RESERVED = ("args", "kwargs", "MISS", *expr.NAMESPACE)
 class Trace:
     chain: Chain
     code: Code  # Unpacks `args` and `kwargs` into the operands' variables, and checks all but their sizes.
-    operands: tuple[Operand, ...]  # One for each of the chain's inputs.
+    operands: tuple[Input, ...]  # One for each of the chain's inputs.
     numbers: tuple[tuple[str, Size], ...]  # Each number argument's source, and what it must equal.
     names: dict[Expr, str]  # The argument that a symbol stands for.
     guards: tuple[Expr, ...]
@@ -65,17 +65,17 @@ def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments
     token = sizes.ACTIVE.set(known)
     try:
         name, given = getattr(function, "__name__", "chain"), [function, *args, *kwargs.values()]
-        survey = arguments.survey = Survey(given)
-        known.are_read = survey.tests_number_types
+        scan = arguments.scan = ClosureScan(given)
+        known.are_read = scan.tests_number_types
         args, kwargs = _stand_ins(function, args, kwargs, arguments)
         arguments.doubt_widths()
-        arguments.require_captured(survey)
+        arguments.require_captured(scan)
         variables: set[str] = set()
-        with effects.refused(name, survey, [*args, *kwargs.values()], variables), Tracer(arguments.device) as tracer:
+        with effects.refused(name, scan, [*args, *kwargs.values()], variables), Tracer(arguments.device) as tracer:
             returned = function(*args, **kwargs)
-        if survey.has_user_code:
-            arguments.require_captured(survey := Survey(given))  # The call may have imported modules.
-        for condition in _mode_conditions(function, survey, variables, arguments, tracer):
+        if scan.has_user_code:
+            arguments.require_captured(scan := ClosureScan(given))  # The call may have imported modules.
+        for condition in _mode_conditions(function, scan, variables, arguments, tracer):
             arguments.require(condition)
         return _finish(name, returned, arguments, tracer, known)
     finally:
@@ -83,22 +83,22 @@ def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments
 
 
 def _mode_conditions(
-    function: Any, survey: Survey, variables: set[str], arguments: Arguments, tracer: Tracer
+    function: Any, scan: ClosureScan, variables: set[str], arguments: Arguments, tracer: Tracer
 ) -> Iterator[str]:
     code, kind = arguments.code, arguments.device.type
     # The named operations take their dtypes from their floating operands.
-    is_named = not survey.has_user_code and str(function.__module__).startswith("fusechain.")
+    is_named = not scan.has_user_code and str(function.__module__).startswith("fusechain.")
     has_floats = any(operand.node.dtype.is_floating_point for operand in arguments.operands)
-    modes = survey.names if is_named and has_floats else {*survey.names, "get_default_dtype"}
-    yield from captured.mode_conditions(code, modes)
-    yield from captured.query_conditions(code, survey)
-    yield from captured.method_conditions(code, survey)
-    yield from captured.environment_conditions(code, variables)
+    modes = scan.names if is_named and has_floats else {*scan.names, "get_default_dtype"}
+    yield from guards.mode_conditions(code, modes)
+    yield from guards.query_conditions(code, scan)
+    yield from guards.method_conditions(code, scan)
+    yield from guards.environment_conditions(code, variables)
     if tracer.reads_autocast:
         yield f"{code.constant(torch.is_autocast_enabled)}({kind!r}) is {torch.is_autocast_enabled(kind)}"
-    if switches_on := not survey.names.isdisjoint(["enable_grad", "set_grad_enabled"]):
-        yield from captured.mode_conditions(code, ["is_grad_enabled"])
-    if switches_on or "requires_grad" in survey.names:
+    if switches_on := not scan.names.isdisjoint(["enable_grad", "set_grad_enabled"]):
+        yield from guards.mode_conditions(code, ["is_grad_enabled"])
+    if switches_on or "requires_grad" in scan.names:
         yield from (f"{x.variable}.requires_grad is {x.tensor.requires_grad}" for x in arguments.operands)
 
 

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 import fusechain as fc
-from fusechain.bench.case import COMPILE, EAGER, LIGER, OURS, Size, allow_recompiles
-from fusechain.bench.inputs import Draw
-from fusechain.bench.peers import load
-from fusechain.bench.record import ModelRow
+
+from ..case import COMPILE, EAGER, LIGER, OURS, Size, allow_recompiles
+from ..inputs import Draw
+from ..peers import load
+from ..record import ModelRow
 
 Constructor = Callable[[], nn.Module]
 Step = Callable[[], Sequence[Tensor]]

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from fusechain.bench.case import COMPILE, EAGER, LIGER, OURS
-from fusechain.bench.measure import Settings
-from fusechain.bench.models.cases import ModelCase
-from fusechain.bench.models.trial import Trial
-from fusechain.bench.record import ModelRow, Report, progress
-from fusechain.bench.runner import TIMING_LIMIT_S
-from fusechain.bench.worker import Worker, WorkerLost, first_finished, stop_all
+from ..case import COMPILE, EAGER, LIGER, OURS
+from ..measure import Settings
+from ..record import ModelRow, Report, progress
+from ..runner import TIMING_LIMIT_S
+from ..worker import Worker, WorkerLost, first_finished, stop_all
+from .cases import ModelCase
+from .trial import Trial
 
 TURNS = 3
 CORES_PER_FIRST_CALL = 4

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from fusechain.bench.record import KernelTime
+from ..record import KernelTime
 
 LIBRARY = re.compile(r"nvjet|gemm|gemv|xmma|cutlass|cublas|splitk|cudnn|flash|fmha|convolve|vol2col|triton_tem_", re.I)
 # Triton's kernels are named after the operations or modules around them, such as cuDNN's attention.

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from fusechain.bench.case import EAGER, OURS
-from fusechain.bench.compare import relative_error
-from fusechain.bench.measure import Settings
-from fusechain.bench.models import timeline
-from fusechain.bench.models.cases import ModelCase, speed_up
-from fusechain.bench.record import Figures
+from ..case import EAGER, OURS
+from ..compare import relative_error
+from ..measure import Settings
+from ..record import Figures
+from . import timeline
+from .cases import ModelCase, speed_up
 
 TURN_S, TURN_STEPS, PROFILED_STEPS = 0.15, 3, 3
 

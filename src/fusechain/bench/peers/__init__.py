@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusechain.bench.case import Bind, Call, Contender
+from ..case import Bind, Call, Contender
 
 
 def peer(name: str, *, in_place: bool = False, widths: range | None = None) -> Callable[[Bind], Contender]:

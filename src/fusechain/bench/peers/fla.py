@@ -4,9 +4,9 @@ from functools import partial
 
 from torch import Tensor
 
-from fusechain.bench.case import Call
-from fusechain.bench.peers import load, peer
-from fusechain.bench.reference import EPS, GROUP_SIZE
+from ..case import Call
+from ..reference import EPS, GROUP_SIZE
+from . import load, peer
 
 fla = partial(peer, "fla", widths=range(32769))
 

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fusechain.bench.case import SLOW_TO_BUILD, Call
-from fusechain.bench.inputs import Rotary
-from fusechain.bench.peers import load, peer, returning, runs
-from fusechain.bench.reference import EPS, FP8
+from ..case import SLOW_TO_BUILD, Call
+from ..inputs import Rotary
+from ..reference import EPS, FP8
+from . import load, peer, returning, runs
 
 cute, cuda = partial(peer, "flashinfer"), partial(peer, SLOW_TO_BUILD)
 

@@ -4,9 +4,9 @@ from functools import partial
 
 from torch import Tensor
 
-from fusechain.bench.case import Call
-from fusechain.bench.peers import load, peer
-from fusechain.bench.reference import EPS
+from ..case import Call
+from ..reference import EPS
+from . import load, peer
 
 liger = partial(peer, "liger", widths=range(65537))
 

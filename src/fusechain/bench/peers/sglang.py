@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusechain.bench.case import Call
-from fusechain.bench.inputs import Rotary
-from fusechain.bench.peers import load, peer, returning, runs
-from fusechain.bench.reference import EPS, FP8, POSITION_SECTIONS
+from ..case import Call
+from ..inputs import Rotary
+from ..reference import EPS, FP8, POSITION_SECTIONS
+from . import load, peer, returning, runs
 
 sglang = partial(peer, "sglang")
 NORM_WIDTHS = range(32, 16385, 16)

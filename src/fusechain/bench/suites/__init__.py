@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from fusechain.bench.case import Case
-from fusechain.bench.suites import attention, backward, blocks, core, formats
+from ..case import Case
+from . import attention, backward, blocks, core, formats
 
 SUITES = {
     "core": core.CASES,

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 import fusechain as fc
-from fusechain.bench import reference as ref
-from fusechain.bench.case import Job
-from fusechain.bench.inputs import Draw, Rotary
-from fusechain.bench.peers import flashinfer, liger, sglang
-from fusechain.bench.reference import EPS, FP8, POSITION_SECTIONS
+
+from .. import reference as ref
+from ..case import Job
+from ..inputs import Draw, Rotary
+from ..peers import flashinfer, liger, sglang
+from ..reference import EPS, FP8, POSITION_SECTIONS
 
 Pair = tuple[Tensor, Tensor]
 PAGE_SIZE = 16

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 import fusechain as fc
-from fusechain.bench.case import Job
-from fusechain.bench.peers import fla, liger, quack
-from fusechain.bench.reference import EPS
-from fusechain.bench.suites import attention, blocks, core
+
+from ..case import Job
+from ..peers import fla, liger, quack
+from ..reference import EPS
+from . import attention, blocks, core
 
 
 def training(job: Job, **changes: Any) -> Job:

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusechain as fc
-from fusechain.bench import reference as ref
-from fusechain.bench.case import Job
-from fusechain.bench.inputs import Draw
-from fusechain.bench.peers import fla, flashinfer, liger, sglang
-from fusechain.bench.reference import EPS, FP8, GROUP_SIZE
-from fusechain.bench.suites.core import ADD_RMS_NORM, LAYER_NORM, RMS_NORM, SWIGLU
+
+from .. import reference as ref
+from ..case import Job
+from ..inputs import Draw
+from ..peers import fla, flashinfer, liger, sglang
+from ..reference import EPS, FP8, GROUP_SIZE
+from .core import ADD_RMS_NORM, LAYER_NORM, RMS_NORM, SWIGLU
 
 
 def modulation(draw: Draw, count: int, *shape: int) -> tuple[Tensor, ...]:

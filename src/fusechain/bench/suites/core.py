@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 import fusechain as fc
-from fusechain.bench import reference as ref
-from fusechain.bench.case import Job
-from fusechain.bench.inputs import Draw
-from fusechain.bench.peers import fla, flashinfer, liger, quack, sglang
-from fusechain.bench.reference import EPS, FP8
+
+from .. import reference as ref
+from ..case import Job
+from ..inputs import Draw
+from ..peers import fla, flashinfer, liger, quack, sglang
+from ..reference import EPS, FP8
 
 RMS_NORM = Job(
     "rms_norm",

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusechain as fc
-from fusechain.bench import reference as ref
-from fusechain.bench.case import Job
-from fusechain.bench.peers import flashinfer, sglang
-from fusechain.bench.reference import EPS, FP8
-from fusechain.bench.suites.core import ADD_RMS_NORM, RMS_NORM, SWIGLU
+
+from .. import reference as ref
+from ..case import Job
+from ..peers import flashinfer, sglang
+from ..reference import EPS, FP8
+from .core import ADD_RMS_NORM, RMS_NORM, SWIGLU
 
 
 def block_fp8(x: Tensor) -> tuple[Tensor, Tensor]:

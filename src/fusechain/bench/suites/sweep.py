@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 import fusechain as fc
-from fusechain.bench.case import LARGE_BYTES, SLOW_TO_BUILD, SMALL_TOKENS, SWEEP, Bind, Call, Case, Job, Size, compiled
-from fusechain.bench.inputs import MISALIGNED, STRIDED
-from fusechain.bench.reference import EPS, GROUP_SIZE
-from fusechain.bench.suites import attention, backward, blocks, core, formats
+
+from ..case import LARGE_BYTES, SLOW_TO_BUILD, SMALL_TOKENS, SWEEP, Bind, Call, Case, Job, Size, compiled
+from ..inputs import MISALIGNED, STRIDED
+from ..reference import EPS, GROUP_SIZE
+from . import attention, backward, blocks, core, formats
 
 MOST_TOKENS, MOST_BYTES = 1_000_000, 512e6
 NARROWEST, WIDEST = 32, 131072

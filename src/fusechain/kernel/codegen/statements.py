@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-from ..graph.code import Code
-from ..graph.expr import Expr
-from ..steps import STEPS
-from ..steps.arithmetic import divide_row
-from ..steps.casts import BYTE_FLOATS, round_pairs
-from ..steps.reductions import neutral
+from ...graph.code import Code
+from ...graph.expr import Expr
+from ...steps import STEPS
+from ...steps.arithmetic import divide_row
+from ...steps.casts import BYTE_FLOATS, round_pairs
+from ...steps.reductions import neutral
+from ..lower.sections import Section
+from ..lower.values import Address, Axis, Index, Value, Write, choices
+from ..schedule.tiling import Tiling
+from ..target import Target
+from .coordinates import FOLDS, Sides, Tile
 from .parameters import Parameters, type_name
-from .sections import Section
-from .target import Target
-from .tile import FOLDS, Sides, Tile
-from .tiling import Tiling
-from .values import Address, Axis, Index, Value, Write, choices
 
 _HALVES = (torch.float16, torch.bfloat16)
 

@@ -71,7 +71,7 @@ class Reference(NamedTuple):
         )
 
 
-class Survey:
+class ClosureScan:
     """All that a call can reach from `values`: the function that is called, then its arguments.
 
     A class or a module that is handed around can be read anywhere. So each of its attributes counts as read if any of

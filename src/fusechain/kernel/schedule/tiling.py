@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from .values import Axis
+from ..lower.values import Axis
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from ..graph.chain import Node, Store, UnsupportedError, topological
 from ..graph.expr import Size
 from ..graph.strides import Order, Strides
 from ..graph.tree import leaves, map_leaves
-from ..steps import SPELLINGS, Spelling, casts, views
+from ..steps import DECOMPOSITIONS, Decomposition, casts, views
 from ..steps.arithmetic import where
 from ..steps.step import elements, keep_for_backward
 from . import eager, effects, numbers
@@ -52,8 +52,8 @@ class Tracer(TorchFunctionMode):
     def _call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is keep_for_backward:
             return self.saved.add(*(proxy.memory for proxy in _proxies(args)))
-        spelling = SPELLINGS.get(func)
-        if spelling is None:
+        decomposition = DECOMPOSITIONS.get(func)
+        if decomposition is None:
             if _proxies((args, kwargs)) or isinstance(result := func(*args, **kwargs), torch.Tensor):
                 raise UnsupportedError("it isn't a row operation that fuse knows; call it outside the function")
             return result
@@ -65,41 +65,51 @@ class Tracer(TorchFunctionMode):
         args = tuple(item for item in args if self._matters("", item))
         kwargs = {key: item for key, item in kwargs.items() if self._matters(key, item)}
         call = (args, dict(kwargs))
-        destination = args[0] if spelling.kind == "update" or kwargs.pop("inplace", False) else kwargs.pop("out", None)
-        if "on_host" in (getattr(spelling.build, "__kwdefaults__", None) or ()):
+        destination = (
+            args[0] if decomposition.kind == "update" or kwargs.pop("inplace", False) else kwargs.pop("out", None)
+        )
+        if "on_host" in (getattr(decomposition.build, "__kwdefaults__", None) or ()):
             kwargs["on_host"] = not names_device
         proxies = _proxies((args, kwargs))
         if torch.is_grad_enabled() and not self.grad_mode and any(proxy.tracked for proxy in proxies):
             raise UnsupportedError("the function switches gradients on; do that outside it")
         given = map_leaves(_unwrapped, (args, {_SYNONYMS.get(key, key): item for key, item in kwargs.items()}))
-        result, orders = _build(spelling, *given), None
+        result, orders = _build(decomposition, *given), None
         if isinstance(result, Store):
             path = path_between(given[0][0], result.target, (*views.VIEWS, "take"))
             self._write(args[0], path or (), result, proxies)
             return args[0] if func.__name__.endswith("copy_") else None
-        if spelling.probe and proxies and not (spelling.kind == "maybe view" and result is proxies[0].node):
-            probe = func if spelling.probe is True else spelling.probe
-            result, orders = self._as_in_eager(result, spelling, given, probe, call, destination is not None)
+        if decomposition.probe and proxies and not (decomposition.kind == "maybe view" and result is proxies[0].node):
+            probe = func if decomposition.probe is True else decomposition.probe
+            result, orders = self._as_in_eager(result, decomposition, given, probe, call, destination is not None)
         if destination is not None:
             if result.dtype == torch.bool and destination.tracked and torch.is_grad_enabled():
                 raise UnsupportedError("a truth value written over a value that has a gradient")
             self._write(destination, (), Store(destination.node, casts.cast(result, destination.dtype)), proxies)
             return destination
         places = iter(orders or ())
-        return map_leaves(lambda node: self._proxy(node, spelling, proxies, next(places, None), names_device), result)
+        return map_leaves(
+            lambda node: self._proxy(node, decomposition, proxies, next(places, None), names_device), result
+        )
 
     def _as_in_eager(
-        self, result: Any, spelling: Spelling, given: Any, probe: Callable[..., Any], call: Any, is_in_place: bool
+        self,
+        result: Any,
+        decomposition: Decomposition,
+        given: Any,
+        probe: Callable[..., Any],
+        call: Any,
+        is_in_place: bool,
     ) -> tuple[Any, list[Order]]:
         """Raise what PyTorch would raise. Returns the result in PyTorch's dtypes, and the order of each one's axes."""
         has_halves = any(proxy.dtype in (torch.float16, torch.bfloat16) for proxy in _proxies(call))
-        may_autocast = has_halves and spelling.kind == "new" and self.device.type != "meta"
+        may_autocast = has_halves and decomposition.kind == "new" and self.device.type != "meta"
         self.reads_autocast |= may_autocast
         is_autocast = may_autocast and torch.is_autocast_enabled(self.device.type)
         answer = eager.ask(probe, call, self.device, is_autocast=is_autocast)
         self.saved.update(answer.saved)
         if is_autocast and not is_in_place and _dtypes(result) != answer.dtypes:
-            result = _build(spelling, *map_leaves(_widened, given))
+            result = _build(decomposition, *map_leaves(_widened, given))
         if not is_in_place and _dtypes(result) != answer.dtypes:
             raise UnsupportedError(f"this form of the call, which gives {answer.dtypes[0]} in PyTorch")
         return result, answer.orders
@@ -146,18 +156,20 @@ class Tracer(TorchFunctionMode):
         self.changed[memory] = None
         self._count(store.value, operands[1:])
 
-    def _proxy(self, node: Node, spelling: Spelling, operands: list[Proxy], order: Order | None, moves: bool) -> Proxy:
+    def _proxy(
+        self, node: Node, decomposition: Decomposition, operands: list[Proxy], order: Order | None, moves: bool
+    ) -> Proxy:
         tracked = torch.is_grad_enabled() and any(operand.tracked for operand in operands)
         tracked &= (node.dtype.is_floating_point or node.dtype.is_complex) and node.op != "detach"
-        tracked &= spelling.kind != "factory"
+        tracked &= decomposition.kind != "factory"
         memory = Memory(node, self.device)
-        if spelling.kind in ("view", "maybe view") and not (moves and operands[0].device != self.device):
+        if decomposition.kind in ("view", "maybe view") and not (moves and operands[0].device != self.device):
             source = operands[0]
-            if (view := self._view(node, spelling, source, tracked)) is not None:
+            if (view := self._view(node, decomposition, source, tracked)) is not None:
                 return view
             memory.copy_of = source.memory if node.op != "take" else None
-            is_part = source.dtype.is_complex and not spelling.probe and node.op != "reshape"  # Such as `real`.
-            if (spelling.kind == "view" or is_part) and node.op != "take":
+            is_part = source.dtype.is_complex and not decomposition.probe and node.op != "reshape"  # Such as `real`.
+            if (decomposition.kind == "view" or is_part) and node.op != "take":
                 memory.viewed, order = source, source.strides.order if node.ndim == source.ndim else None
             if memory.viewed is not None or node.op == "reshape" or (node.op == "copy" and node.attrs[0]):
                 memory.twin = (source.memory, source.memory.value)
@@ -171,12 +183,12 @@ class Tracer(TorchFunctionMode):
         memory.order = layout.order
         return Proxy.of(memory, (), layout, tracked)
 
-    def _view(self, node: Node, spelling: Spelling, source: Proxy, tracked: bool) -> Proxy | None:
+    def _view(self, node: Node, decomposition: Decomposition, source: Proxy, tracked: bool) -> Proxy | None:
         """The result, if it certainly shares the memory of `source`."""
         known = sizes.current()
         resolve = known.resolve
         is_packed = node.op == "copy" and node.attrs[0] and node.operands[0] is source.node
-        if spelling.kind == "maybe view" and (
+        if decomposition.kind == "maybe view" and (
             node is source.node
             or (is_packed and strides.is_contiguous(resolve(node.shape), Strides(*resolve(source.strides))))
         ):
@@ -186,7 +198,7 @@ class Tracer(TorchFunctionMode):
         path, layout = path_between(source.node, casts.detach(node) if self._is_paused else node), source.strides
         for step in path or ():
             found = strides.of_view(step, layout, resolve)
-            if found is None and spelling.kind == "maybe view":
+            if found is None and decomposition.kind == "maybe view":
                 return None
             if found is None and strides.of_view(step, layout, known.hint) is None:
                 raise RuntimeError("this view needs other strides than the tensor has; use reshape")
@@ -227,12 +239,12 @@ def _hinted_bytes(node: Node) -> int:
     return sizes.current().hint(_bytes(node))
 
 
-def _build(spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _build(decomposition: Decomposition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
-        return spelling.build(*args, **kwargs)
+        return decomposition.build(*args, **kwargs)
     except TypeError:
         try:
-            inspect.signature(spelling.build).bind(*args, **kwargs)
+            inspect.signature(decomposition.build).bind(*args, **kwargs)
         except TypeError as error:
             raise UnsupportedError(f"this form of the call ({error})") from None
         raise

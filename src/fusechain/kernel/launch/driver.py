@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from ..internals import triton
+from ...internals import triton
+from ..kernels import Kernel
+from ..target import REGISTERS, Target
 from . import cache, workers
 from .compiler import Job
-from .program import Kernel
-from .target import REGISTERS, Target
 
 
 @dataclass(frozen=True)
@@ -102,12 +102,12 @@ def _in_background(work: Callable[[], Any]) -> Future[Any]:
     return future
 
 
-def wake(device: torch.device) -> None:
+def warm_up(device: torch.device) -> None:
     """Get ready to compile many kernels: pay Triton's start-up costs in the background, here and in workers."""
     if target := target_of(device):
         nothing = Kernel("nothing", _NOTHING, (), target.warp_size, None, 1)
         start(nothing, target, device)
-        _in_background(lambda: workers.hire(job(nothing, target)))
+        _in_background(lambda: workers.start(job(nothing, target)))
 
 
 def load(kernel: Kernel, target: Target, device: torch.device) -> Loaded:
@@ -134,7 +134,7 @@ def _resident(compiled: Any, launcher: triton.Launcher, kernel: Kernel, device: 
     each = max(min(limits), 1)
     if kernel.cluster == 1:
         return gpu.multi_processor_count * each
-    # Clusters leave some processors out. Triton's query takes no thread count, so shared memory stands for the limits.
+    # Clusters leave some SMs out. Triton's query takes no thread count, so shared memory stands for the limits.
     # The query also allows the kernel that much, which one of 48 KiB needs beside the cluster's mailboxes.
     shared = max(shared, gpu.shared_memory_per_multiprocessor // (each + 1))
     return triton.active_clusters(compiled, shared, kernel.cluster) * kernel.cluster if launcher.has_clusters else 0

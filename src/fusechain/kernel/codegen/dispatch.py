@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from ..graph import expr
-from ..graph.code import Code
-from ..graph.expr import Expr, Size
+from ...graph import expr
+from ...graph.code import Code
+from ...graph.expr import Expr, Size
+from ..kernels import RESIDENT_PROGRAMS
+from ..lower.sections import Section
+from ..schedule.tiling import Tiling, cluster_of
+from ..target import Target
 from .emitter import Emitter
 from .parameters import Parameters
-from .program import RESIDENT_PROGRAMS
-from .sections import Section
-from .target import Target
-from .tiling import Tiling, cluster_of
 
 
 def dispatch(

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from ..graph import expr
-from ..graph.chain import Node, topological
-from ..graph.expr import Size
+from ...graph import expr
+from ...graph.chain import Node, topological
+from ...graph.expr import Size
 
 _serials = itertools.count()
 

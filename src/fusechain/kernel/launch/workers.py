@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 from .compiler import Job
@@ -27,7 +28,7 @@ root, *sys.path = sys.argv[1:]
 for name, path in ("fusechain", root), ("fusechain.steps", root + "/steps"):
     sys.modules[name] = type(sys)(name)
     sys.modules[name].__path__ = [path]
-from fusechain.kernel.workers import serve
+from fusechain.kernel.launch.workers import serve
 serve()
 """
 
@@ -35,18 +36,18 @@ _idle: list[Any] = []
 _turns = threading.Semaphore(MOST)
 
 
-def hire(warm_up: Job) -> None:
+def start(first: Job) -> None:
     """Start them, leaving two cores free. Each ends when it has been idle for a while."""
     # In a frozen or embedded program, `sys.executable` would start the application again.
     if getattr(sys, "frozen", False) or not os.path.basename(sys.executable or "").lower().startswith("python"):
         return
     _idle[:] = [worker for worker in _idle if worker.poll() is None]
-    root = os.path.dirname(os.path.dirname(__file__))
+    root = str(Path(__file__).parents[2])
     for _ in range(min(len(os.sched_getaffinity(0)) - 2, MOST) - len(_idle)):
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         with contextlib.suppress(OSError):
             worker = subprocess.Popen([sys.executable, "-c", _SCRIPT, root, *sys.path], **pipes)
-            _send(worker, warm_up, wants_answer=False)
+            _send(worker, first, wants_answer=False)
             _idle.append(worker)
 
 

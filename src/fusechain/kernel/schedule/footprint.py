@@ -9,13 +9,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from ..graph import expr
-from ..graph.chain import Node
-from ..steps import STEPS
-from .layout import Layout
-from .sections import Section
+from ...graph import expr
+from ...graph.chain import Node
+from ...steps import STEPS
+from ..layout import Layout
+from ..lower.sections import Section
+from ..lower.values import Address, Axis, Value
 from .tiling import Tiling, outermost_first
-from .values import Address, Axis, Value
 
 
 class Footprint:
@@ -67,7 +67,7 @@ class Footprint:
 
     @property
     def room(self) -> int:
-        """How many of a processor's registers can be `held` without a spill. Totals across rows take some too."""
+        """How many of an SM's registers can be `held` without a spill. Totals across rows take some too."""
         return 32768 if self.section.sums_rows else 40000
 
     @property

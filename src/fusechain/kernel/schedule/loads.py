@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..lower.sections import Section
+from ..target import REGISTERS, Target, share_of_registers
 from .footprint import Footprint
-from .sections import Section
-from .target import REGISTERS, Target, share_of_registers
-from .tiler import THREADS
+from .schedules import THREADS
 
 PREFETCHED_BYTES = 4 * 2**20  # From 3 to 5 MB serve alike. More is evicted before its turn.
 
@@ -20,7 +20,7 @@ def place_loads(tile: Footprint, target: Target, launch: Sequence[Section]) -> N
     tiling, section = tile.tiling, tile.section
     is_alone = sum(bool(part.loads) for part in launch) == 1
     loads, streamed = section.loads, section.streamed_loads
-    # Past the limit, a processor could hold only one program.
+    # Past the limit, an SM could hold only one program.
     registers = sum(tiling.filled(load.axes) * tile.element_bytes(load) // 4 for load in loads)
     tiling.late_tables = registers > 24000
     waits = bool(tile.reductions) and is_alone and target.is_hopper_or_later
@@ -42,7 +42,7 @@ def place_loads(tile: Footprint, target: Target, launch: Sequence[Section]) -> N
         tiling.fence, tiling.bypass_l1 = registers <= 11000, tile.vector >= 8 and not tile.is_misaligned
         is_one_row = tile.vector >= 4 and len(streamed) == 1
         if is_one_row and 8192 < tile.width <= 16384 and tile.held(*tile.axes) < 17000:
-            # Two programs then share a processor: 90% against 79% for an fp32 LayerNorm of width 131,072.
+            # Two programs then share an SM: 90% against 79% for an fp32 LayerNorm of width 131,072.
             tiling.late_tables, tiling.registers = True, share_of_registers(tiling.threads, programs=2)
         elif tiling.clustered:
             # 96% against 83% for a LayerNorm of width 65,536.
@@ -53,7 +53,7 @@ def place_loads(tile: Footprint, target: Target, launch: Sequence[Section]) -> N
 
 
 def _tiles_ahead(tile: Footprint) -> int:
-    """With few programs on a processor, memory would idle while they reduce. A prefetch gains up to 25 points."""
+    """With few programs on an SM, memory would idle while they reduce. A prefetch gains up to 25 points."""
     tiling, spans = tile.tiling, tile.section.streamed_spans
     if tile.section.sums_rows:  # Triton's own pipeline takes only loads of 4 bytes or more.
         is_pipelined = all(tile.vector * buffer.dtype.itemsize >= 4 for buffer in spans)

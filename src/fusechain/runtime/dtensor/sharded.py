@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
-from ..graph import expr
-from ..graph.chain import Node, UnsupportedError
-from ..graph.expr import Expr
-from ..graph.tree import leaves, map_leaves
-from ..internals import pytorch
-from ..kernel import driver
-from ..tracing import gradient
-from ..tracing.arguments import example_value
-from ..tracing.axes import Axes, Place
-from ..tracing.trace import Trace, trace
-from .autograd import PUBLISH
+from ...graph import expr
+from ...graph.chain import Node, UnsupportedError
+from ...graph.expr import Expr
+from ...graph.tree import leaves, map_leaves
+from ...internals import pytorch
+from ...kernel.launch import driver
+from ...tracing import gradient
+from ...tracing.arguments import example_value
+from ...tracing.trace import Trace, trace
+from ..autograd import PUBLISH
+from .axes import Axes, Place
 
 
 class Sharded:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph import expr, text
+from ..graph import expr, stored
 from ..graph.chain import Chain, Node
 from ..kernel import layout
 from ..steps import STEPS
@@ -30,7 +30,7 @@ class Operator:
 
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
-        self.text = text.dumps(
+        self.text = stored.dumps(
             replace(chain, inputs=chain.inputs + chain.outputs, outputs=()) if chain.written else chain
         )
 
@@ -57,7 +57,7 @@ def empty(node: Node, chain: Chain, values: Sequence[Any], like: Tensor) -> Tens
 
 @functools.cache
 def _runner(chain: str) -> Runner:
-    return Runner(text.loads(chain, STEPS), {})
+    return Runner(stored.loads(chain, STEPS), {})
 
 
 @functools.cache

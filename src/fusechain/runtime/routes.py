@@ -20,7 +20,7 @@ from ..tracing.gradient import Saving
 from ..tracing.trace import Trace
 from . import results
 from .autograd import Differentiable
-from .operators import Operator, empty
+from .custom_ops import Operator, empty
 from .plan import Plan, PlanWriter, check_operands
 from .runner import Runner
 
@@ -69,7 +69,7 @@ def differentiable(traced: Trace, runner: Any, private: Collection[Node] | None 
 
 
 def sharded(traced: Trace, call: Callable[..., Any]) -> Prepared:
-    from .sharding import Sharded  # It imports torch.distributed.
+    from .dtensor.sharded import Sharded  # It imports torch.distributed.
 
     writer = _checked(traced)
     shapes = [list(leaf.shape) for leaf in leaves(traced.result) if isinstance(leaf, Node)]

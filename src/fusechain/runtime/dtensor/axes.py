@@ -7,12 +7,12 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from ..graph import expr
-from ..graph.chain import Node, reshape_groups, topological
-from ..graph.expr import Expr
-from ..graph.tree import leaves
-from ..steps.reductions import COMBINE
-from .trace import Trace
+from ...graph import expr
+from ...graph.chain import Node, reshape_groups, topological
+from ...graph.expr import Expr
+from ...graph.tree import leaves
+from ...steps.reductions import COMBINE
+from ...tracing.trace import Trace
 
 Place = tuple[Node, int]
 

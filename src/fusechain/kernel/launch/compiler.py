@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..graph.code import execute
-from ..internals import triton
-from ..internals.triton import usage
+from ...graph.code import execute
+from ...internals import triton
+from ...internals.triton import usage
+from ..target import share_of_registers
 from . import cache
-from .target import share_of_registers
 
 
 class Job(NamedTuple):
@@ -27,7 +27,7 @@ class Job(NamedTuple):
     def compile(self) -> Any:
         """A kernel that spills is given more registers, even past the tiling's limit. That changes no row's result.
 
-        ptxas may spill by choice, to fit more programs on a processor. Told the very number of registers that it chose,
+        ptxas may spill by choice, to fit more programs on an SM. Told the very number of registers that it chose,
         it mostly finds another way.
         """
         compiled = self._compile(self.options)

@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
-from ..graph import expr
-from ..graph.chain import Node, Shape, Store, UnsupportedError, base, reshape_groups, topological
-from ..graph.expr import Size
-from ..steps.reductions import COMBINE, neutral
-from ..steps.views import VIEWS
-from .layout import Layout
+from ...graph import expr
+from ...graph.chain import Node, Shape, Store, UnsupportedError, base, reshape_groups, topological
+from ...graph.expr import Size
+from ...steps.reductions import COMBINE, neutral
+from ...steps.views import VIEWS
+from ..layout import Layout
 from .values import Address, Axis, Index, Value, Write, axes_of
 
 Point = tuple[Index, ...]

@@ -12,13 +12,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..graph.chain import topological
-from ..steps.reductions import COMBINE, neutral
+from ...graph.chain import topological
+from ...steps.reductions import COMBINE, neutral
+from ..lower.values import Axis, Value, Write, choices
+from ..schedule.tiling import outermost_first
+from .coordinates import ROWS, Sides
 from .parameters import type_name
 from .statements import Statements, literal
-from .tile import ROWS, Sides
-from .tiling import outermost_first
-from .values import Axis, Value, Write, choices
 
 
 @dataclass(frozen=True, eq=False)

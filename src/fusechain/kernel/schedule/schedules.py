@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from ..graph.chain import Node
-from . import hazards
+from ...graph.chain import Node
+from ..layout import WIDEST_ACCESS, Layout
+from ..lower import hazards
+from ..lower.sections import Section
+from ..lower.values import Address, Axis
+from ..target import Target
 from .footprint import Footprint, power_of_two
-from .layout import WIDEST_ACCESS, Layout
-from .sections import Section
-from .target import Target
-from .values import Address, Axis
 
 THREADS = 128
 # The most, where the rows leave a choice. Under 4 KB, programs can't start fast enough; over 12, small batches wait.
@@ -85,7 +85,7 @@ class Tiler(Footprint):
     def form_cluster(self, most: int) -> None:
         """A wide row is divided among a cluster of programs: 98% against 80% for add + RMSNorm of width 19,446."""
         tiling, section = self.tiling, self.section
-        part = 2048 if section.sums_rows else 4096  # What THREADS hold with room for several programs on a processor.
+        part = 2048 if section.sums_rows else 4096  # What THREADS hold with room for several programs on an SM.
         # Up to these widths, one program is as fast.
         limit = 8192 if section.sums_rows or len(section.streamed_loads) > 1 else 12288
         for axis in self.axes:
@@ -181,7 +181,7 @@ class Tiler(Footprint):
             return 2 * THREADS
         if self.is_light and not tiling.looped:
             return min(max(wanted, 2 * THREADS), 512)
-        if tiling.looped:  # It fills its processor, so that few enough rows are in flight to stay in the L2 cache.
+        if tiling.looped:  # It fills its SM, so that few enough rows are in flight to stay in the L2 cache.
             return 512 if tiling.clustered else 1024
         if tiling.clustered and section.sums_rows:  # A thread has room for 128 values: 83% against 59% with 160.
             return min(max(wanted, THREADS, power_of_two(self.held(*self.axes) // 128)), 512)

@@ -18,11 +18,11 @@ from ..graph.code import Code
 from ..graph.tree import leaves, map_leaves, tensors_in
 from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
-from ..steps import SPELLINGS
+from ..steps import DECOMPOSITIONS
 from ..steps.reductions import COMBINE
 from ..tracing.arguments import Arguments, example_value
 from ..tracing.proxy import Proxy
-from ..tracing.tracer import Tracer
+from ..tracing.torch_mode import Tracer
 from .report import place
 
 _PRODUCTS = re.compile(r"linear|matmul|einsum|(_grouped_|grouped_|_scaled_|add|badd)?b?mm|conv.*|.*attention.*")
@@ -100,7 +100,7 @@ def classify(node: fx.Node) -> Operation:
     inputs = {storage for other in node.all_input_nodes for storage in storages_of(other)}
     is_alias = not inputs.isdisjoint(storages_of(node))
     try:
-        return _rehearse(node, is_alias)
+        return _dry_run(node, is_alias)
     except UnsupportedError as error:
         # What returns its argument, or nothing, is called for its effect.
         is_pure = _is_known(node) and tensors_in(value) and not is_alias and not _QUIET.search(name_of(node))
@@ -126,10 +126,10 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in pytorch.TRACER_TENSORS and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _rehearse(node: fx.Node, is_alias: bool) -> Operation:
+def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
     """Run the one operation on proxies."""
     function: Any = node.target
-    if not (node.op == "call_method" or function in SPELLINGS or getattr(function, "__module__", "") in _PYTHON):
+    if not (node.op == "call_method" or function in DECOMPOSITIONS or getattr(function, "__module__", "") in _PYTHON):
         raise UnsupportedError("it isn't a row operation that fuse knows")
     results = tensors_in(value_of(node))
     tensors = [*results, *(x for other in node.all_input_nodes for x in tensors_in(value_of(other)))]

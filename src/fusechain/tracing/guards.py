@@ -16,7 +16,7 @@ from ..graph import tree
 from ..graph.chain import UnsupportedError
 from ..graph.code import Code
 from ..graph.tree import is_constant
-from .survey import CALLABLES, Reference, Survey, plain_function
+from .closure_scan import CALLABLES, ClosureScan, Reference, plain_function
 
 # PyTorch's functions that tell a mode, and those that tell it for a kind of device.
 _MODES = (
@@ -83,16 +83,16 @@ def environment_conditions(code: Code, variables: Collection[str]) -> Iterator[s
     yield from (f"{code.constant(os.getenv)}({name!r}) == {os.getenv(name)!r}" for name in sorted(variables))
 
 
-def method_conditions(code: Code, survey: Survey) -> Iterator[str]:
+def method_conditions(code: Code, scan: ClosureScan) -> Iterator[str]:
     """Expressions that hold while nobody has replaced a method of tensors that the user's code may call."""
-    for name in sorted(survey.names) if survey.has_user_code else ():
+    for name in sorted(scan.names) if scan.has_user_code else ():
         if isinstance(method := getattr(torch.Tensor, name, None), types.FunctionType | types.MethodDescriptorType):
             yield f"{code.constant(torch.Tensor)}.{name} is {code.constant(method)}"
 
 
-def query_conditions(code: Code, survey: Survey) -> Iterator[str]:
+def query_conditions(code: Code, scan: ClosureScan) -> Iterator[str]:
     """Expressions that hold while PyTorch's other settings that the code asks for give the same answers."""
-    for query in survey.queries:
+    for query in scan.queries:
         if query.__name__ not in {*_MODES, *set().union(*_DEVICE_MODES.values())}:
             with contextlib.suppress(Exception):  # It needs arguments, as `torch.is_tensor` does.
                 if is_constant(answer := query()):
@@ -110,4 +110,4 @@ def mode_conditions(code: Code, names: Collection[str]) -> Iterator[str]:
 
 def references(values: Sequence[Any]) -> list[Reference]:
     """All that a function, given first, and its arguments read from outside."""
-    return list(Survey(values).references.values())
+    return list(ClosureScan(values).references.values())

@@ -20,7 +20,7 @@ import torch
 from ..graph.tree import build_record
 from ..internals import dynamo
 from ..internals.dynamo import graph_break, guard_scalar
-from ..tracing import captured
+from ..tracing import guards
 from .modes import UNFUSED
 
 _VALUES = (torch.Tensor, int, float, str, torch.dtype, torch.device, torch.SymInt, torch.SymFloat)
@@ -92,7 +92,7 @@ def _opaque(token: str, arguments: Any) -> tuple[Any, ...]:
     tensors: list[Any] = []
     result = _encode(function(*args, **kwargs), tensors)
     if dynamo.tracing_context():  # A backend that keeps Dynamo's graph calls this on every run.
-        found = captured.references([function, *args, *kwargs.values()])
+        found = guards.references([function, *args, *kwargs.values()])
         _last.outcome = result, tuple((_token(holder), name) for holder, name, _ in found)
     return tuple(tensors)
 

@@ -10,7 +10,7 @@ from ..graph.expr import Expr, Size
 from .layout import Layout
 
 # Row counts below this are counted in 32 bits, with room for a last tile that overshoots.
-NARROW_COUNT = 2**30
+INT32_COUNT = 2**30
 
 # How many programs of the first kernel the GPU runs at once. It is known only when that is compiled.
 RESIDENT_PROGRAMS = Expr("resident", ())
@@ -41,10 +41,10 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Program:
+class Build:
     kernels: tuple[Kernel, ...]
     layouts: Mapping[Node, Layout]
     scratch: tuple[Node, ...]  # Buffers that only the kernels see.
     chunks: Mapping[Expr, Size]  # The sizes that those need.
-    narrow: tuple[Size, ...]  # What must stay below NARROW_COUNT.
+    narrow: tuple[Size, ...]  # What must stay below INT32_COUNT.
     traffic: Size  # Bytes read and written.

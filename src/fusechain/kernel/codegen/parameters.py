@@ -7,12 +7,12 @@ from collections.abc import Mapping
 
 import torch
 
-from ..graph import expr
-from ..graph.chain import Node, UnsupportedError
-from ..graph.code import Code
-from ..graph.expr import Expr, Size
-from .layout import WIDEST_ACCESS, Layout
-from .program import Parameter
+from ...graph import expr
+from ...graph.chain import Node, UnsupportedError
+from ...graph.code import Code
+from ...graph.expr import Expr, Size
+from ..kernels import Parameter
+from ..layout import WIDEST_ACCESS, Layout
 
 # Triton's name for each dtype, in a signature and in source.
 _TYPES = {

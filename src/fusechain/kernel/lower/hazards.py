@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ..graph.chain import UnsupportedError
+from ...graph.chain import UnsupportedError
 from .sections import Section
 from .values import Address, Axis, Index
 

@@ -7,14 +7,14 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from ..graph import expr
-from ..graph.code import Code
-from ..graph.expr import Size
-from ..internals import triton
+from ...graph import expr
+from ...graph.code import Code
+from ...graph.expr import Size
+from ...internals import triton
+from ..lower.sections import Section
+from ..lower.values import Address, Axis, Index, Value
+from ..schedule.tiling import Tiling, outermost_first
 from .parameters import Parameters
-from .sections import Section
-from .tiling import Tiling, outermost_first
-from .values import Address, Axis, Index, Value
 
 ROWS = Axis(0)  # Stands for all of a section's row axes, which share one side of the tile.
 FOLDS = Axis(0)  # The side that folded columns add.

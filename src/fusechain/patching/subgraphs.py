@@ -16,19 +16,20 @@ from ..graph.chain import Node, UnsupportedError
 from ..graph.code import execute
 from ..graph.tree import leaves, tensors_in
 from ..internals.dynamo import value_of
-from ..kernel import driver, layout
+from ..kernel import layout
+from ..kernel.launch import driver
 from ..kernel.target import Target
 from ..runtime.fuse import Fused, caller
-from ..runtime.plan import program_for
-from ..runtime.planning import Prepared, differentiable, launches_of
+from ..runtime.plan import build_for
+from ..runtime.routes import Prepared, differentiable, launches_of
 from ..runtime.runner import Runner
 from ..tracing.arguments import example_value
 from ..tracing.trace import Trace, trace
 from .cutting import Group
-from .operations import Operation, example, name_of, storages_of, symbol_of
 from .report import Record
+from .roles import Operation, example, name_of, storages_of, symbol_of
 
-PLANS = 8  # One serves all leading sizes. A piece that needs more has a width that keeps changing.
+PLANS = 8  # One serves all leading sizes. A subgraph that needs more has a width that keeps changing.
 
 
 class Source:
@@ -66,10 +67,10 @@ class Source:
         code = graph.python_code("self")
         words = [name_of(node).strip("_") for node in group.rows]
         self.words, self.name = " ".join(words), "_".join(list(dict.fromkeys(words))[:6])
-        self.text, self._globals = re.sub(r"def forward\(self,? ?", "def piece(", code.src), code.globals
+        self.text, self._globals = re.sub(r"def forward\(self,? ?", "def subgraph(", code.src), code.globals
 
     def function(self) -> Callable[..., Any]:
-        function = execute(self.text, self._globals | {"__name__": "captured"}, keep_source=True)["piece"]
+        function = execute(self.text, self._globals | {"__name__": "captured"}, keep_source=True)["subgraph"]
         function.__name__ = self.name
         return function
 
@@ -77,7 +78,7 @@ class Source:
         return [*map(lookup, self.tensors), *([tuple(map(lookup, self.numbers))] if self.numbers else [])]
 
 
-class Piece(Fused):
+class Subgraph(Fused):
     """A fused function that leaves to PyTorch the calls that it can't take, and says so in the record."""
 
     def __init__(self, source: Source, record: Record) -> None:
@@ -103,8 +104,8 @@ class Piece(Fused):
         self.record.declined.setdefault(self.label, reason)
         return None
 
-    def rehearse(self, source: Source, group: Group, tokens: set[Any]) -> None:
-        """Raise unless the piece suits a kernel, and start to compile that. `tokens` are the sizes that will vary."""
+    def dry_run(self, source: Source, group: Group, tokens: set[Any]) -> None:
+        """Raise unless the subgraph suits a kernel, and start to compile that. `tokens` are the sizes that will vary."""
         results = tensors_in([value_of(node) for node in group.outputs])
         device, args = results[0].device, source.arguments(lambda node: example(value_of(node)))
         if not source.tensors or not any(result.is_floating_point() for result in results):
@@ -123,14 +124,14 @@ class Piece(Fused):
             raise UnsupportedError(next(iter(tracked.gradients.refusals.values())))
         target = driver.target_of(device)
         for runner, tensors, _ in launches_of(traced, tracked):
-            program = program_for(runner.chain, tensors, traced.values, target or Target.named("sm_90"), traced.names)
+            program = build_for(runner.chain, tensors, traced.values, target or Target.named("sm_90"), traced.names)
             if target:
                 for kernel in program.kernels:
                     driver.start(kernel, target, device)
 
 
 def _lies_alike(node: Node, fake: Tensor, traced: Trace) -> bool:
-    """The code after a piece may view its result in ways that only PyTorch's strides allow."""
+    """The code after a subgraph may view its result in ways that only PyTorch's strides allow."""
     if node not in traced.chain.outputs:
         return False
     strides = expr.substitute(layout.of_buffer(node).strides, traced.values)

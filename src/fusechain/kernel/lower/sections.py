@@ -8,10 +8,10 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..graph import expr
-from ..graph.chain import Node, topological
-from ..graph.expr import Size
-from .layout import Layout
+from ...graph import expr
+from ...graph.chain import Node, topological
+from ...graph.expr import Size
+from ..layout import Layout
 from .values import Address, Axis, Index, Value, Write, choices
 
 

@@ -1,0 +1,1 @@
+"""Sections and their tilings into Triton source."""

@@ -1,0 +1,1 @@
+"""Compiling Triton source, and loading the result on a GPU."""

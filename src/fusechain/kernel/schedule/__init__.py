@@ -1,0 +1,1 @@
+"""How much of a section one program holds, and when it issues its loads."""

@@ -1,0 +1,1 @@
+"""Fused calls on DTensors. Importing this imports `torch.distributed`."""
