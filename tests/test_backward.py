@@ -18,7 +18,7 @@ from support import (
     tensor,
     tensors,
 )
-from test_spellings import CLOSE, EXACT, WITH_NUMBERS, llama_block
+from test_decompositions import CLOSE, EXACT, WITH_NUMBERS, llama_block
 from torch.utils.checkpoint import checkpoint
 
 import fusechain as fc
@@ -42,7 +42,7 @@ def in_float64(function, inputs):
         patch.setattr(checks, "FLOATS", (*checks.FLOATS, torch.float64))
         for method in ("float", "half", "bfloat16"):
             patch.setattr(torch.Tensor, method, torch.Tensor.double, raising=False)
-        patch.setattr(checks, "rounded", lambda y, *_: y)
+        patch.setattr(checks, "as_output", lambda y, *_: y)
         return eager(gradients, function, [x.double() if x.is_floating_point() else x for x in inputs])
 
 

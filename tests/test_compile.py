@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +31,7 @@ from test_backward import gradients
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusechain as fc
-from fusechain.steps import STEPS
+from fusechain.graph import stored
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -300,7 +302,6 @@ STORED = json.loads((Path(__file__).parent / "chains_v1.json").read_text())
 
 
 def test_chains_stored_in_format_1_still_run():
-    assert set(STORED["steps"]) <= set(STEPS)
     x, r, w = operands(5)
     values, scale, h = torch.ops.fusechain.run(
         json.dumps(STORED["add_rms_norm_int8"]), [x, r, w], [5], [1.0, 1e-6, 0.0]
@@ -319,10 +320,10 @@ def test_chains_stored_in_format_1_still_run():
     ],
 )
 def test_a_stored_chain_is_only_data(old, new, message):
-    stored = json.dumps(STORED["add_rms_norm_int8"])
-    assert old in stored
+    text = json.dumps(STORED["add_rms_norm_int8"])
+    assert old in text
     with pytest.raises(ValueError, match=message):
-        stored.loads(stored.replace(old, new), STEPS)
+        stored.loads(text.replace(old, new))
 
 
 @needs_gpu
@@ -362,3 +363,13 @@ def test_replays_see_new_values_on_the_device(through):
         lengths.copy_(tensor([first, 9 - first])), positions.add_(2), scale.mul_(0.5)
         assert_same(replay(*args), with_device_operands(*args))
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_fused_function_that_was_compiled_is_freed():
+    function = fc.fuse(lambda x, activation: activation(x) * 2)
+    torch.compile(lambda f, x: f(x, lambda x: x + 1), backend="aot_eager", fullgraph=True)(function, randn(4, 8))
+    reference = weakref.ref(function)
+    del function
+    torch.compiler.reset()
+    gc.collect()
+    assert reference() is None

@@ -1,6 +1,7 @@
 """The package as a whole: what it imports, and what it takes from PyTorch's and Triton's insides."""
 
 import ast
+import graphlib
 import inspect
 import subprocess
 import sys
@@ -47,19 +48,47 @@ def test_it_runs_without_triton_and_imports_no_compiler():
     subprocess.run([sys.executable, "-c", WITHOUT_TRITON], check=True)
 
 
-@pytest.mark.parametrize(
-    "path", sorted(set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}), ids=lambda path: path.name
-)
-def test_each_package_imports_only_from_those_before_it(path):
-    package = ("fusechain", *path.relative_to(SOURCE).parts[:-1])
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            module = [
-                *package[: len(package) + 1 - node.level if node.level else 0],
-                *filter(None, (node.module or "").split(".")),
-            ]
-            if module[0] == "fusechain" and len(module) > 1:
-                assert LAYERS.index(module[1]) <= LAYERS.index(path.relative_to(SOURCE).parts[0].removesuffix(".py"))
+MODULES = {".".join(path.relative_to(SOURCE).with_suffix("").parts): path for path in sorted(SOURCE.rglob("*.py"))}
+
+
+def imports(module):
+    """The package's modules that one imports, inside functions too."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("fusechain.")):
+            parts = (node.module or "").split(".")
+            source = ".".join(filter(None, [*module.split(".")[: -node.level], *parts] if node.level else parts[1:]))
+            for alias in node.names:
+                named = (f"{source}.{alias.name}", f"{source}.{alias.name}.__init__", source, f"{source}.__init__")
+                yield next(name.lstrip(".") for name in named if name.lstrip(".") in MODULES)
+
+
+@pytest.mark.parametrize("module", [module for module in MODULES if module != "__init__"])
+def test_each_package_imports_only_from_those_before_it(module):
+    own = LAYERS.index(module.partition(".")[0])
+    assert all(other == "__init__" or LAYERS.index(other.partition(".")[0]) <= own for other in imports(module))
+
+
+def test_no_files_import_each_other_in_a_circle():
+    order = graphlib.TopologicalSorter({module: set(imports(module)) for module in MODULES}).static_order()
+    assert set(order) == set(MODULES)
+
+
+def test_a_type_checker_sees_a_fused_functions_parameters(tmp_path):
+    api = pytest.importorskip("mypy.api")
+    program = """
+import torch, fusechain as fc
+x = torch.ones(2, 8)
+report: fc.Report = fc.patch(torch.nn.Linear(8, 8))
+fc.l2_norm(x, eps=0.5, out=x)
+fc.l2_norm(x, eps=0.5)
+fc.l2_norm(x, eps="small")
+"""
+    (tmp_path / "user.py").write_text(program)
+    options = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
+    found, _, _ = api.run(
+        [*options, "--cache-dir", str(SOURCE.parent.parent / ".mypy_cache"), str(tmp_path / "user.py")]
+    )
+    assert {line.split(":")[1] for line in found.splitlines() if ": error:" in line} == {"7"}
 
 
 def test_tritons_launch_call_is_still_the_same():

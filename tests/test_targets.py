@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import BF16, E4M3, E5M2, FP16, FP32
-from test_spellings import CLOSE, EXACT, WITH_NUMBERS
+from test_decompositions import CLOSE, EXACT, WITH_NUMBERS
 
 import fusechain as fc
 from fusechain.graph import expr

@@ -13,8 +13,8 @@ from support import BF16, DEVICE, FP32, randn
 from torch import nn
 
 import fusechain as fc
+from fusechain.graph.nodes import STEPS
 from fusechain.runtime.modes import UNFUSED
-from fusechain.steps import STEPS
 from fusechain.steps.arithmetic import mul
 
 

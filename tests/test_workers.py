@@ -18,7 +18,7 @@ TARGET = Target.named("sm_90")
 
 AFTER_THE_MAIN_THREAD = """
 import threading, torch, fusechain as fc
-from fusechain.kernel import driver
+from fusechain.kernel.launch import driver
 from fusechain.kernel.target import Target
 target = Target.named("sm_90")
 (kernel,) = fc.explain(fc.l2_norm, torch.empty(2, 8))._build(target).kernels

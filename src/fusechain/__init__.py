@@ -1,7 +1,7 @@
 """Chains of row operations in plain PyTorch, run as one GPU kernel with eager PyTorch's numbers."""
 
 from . import nn
-from .graph.chain import UnsupportedError
+from .graph.errors import UnsupportedError
 from .ops.activations import bias_gelu, geglu, squared_relu, swiglu
 from .ops.attention import qk_norm_rope, qk_norm_rope_cache, write_cache
 from .ops.formats import FP8_BLOCK, MXFP8, NVFP4, BlockFormat
@@ -11,11 +11,12 @@ from .ops.quantization import Quantized, quantize
 from .ops.residuals import add_layer_norm, add_residual, add_rms_norm, sandwich_rms_norm
 from .ops.rope import rope, rope_3d, rope_tables
 from .patching.patch import patch, report, unpatch
+from .patching.report import Report
 from .runtime.fuse import fuse
 from .runtime.modes import unfused
-from .tools.explain import explain
+from .tools.explain import Explanation, explain
 from .tools.prewarm import prewarm
-from .tools.verify import verify
+from .tools.verify import Verification, verify
 
 __version__ = "0.1.0"
 
@@ -24,8 +25,11 @@ __all__ = [
     "MXFP8",
     "NVFP4",
     "BlockFormat",
+    "Explanation",
     "Quantized",
+    "Report",
     "UnsupportedError",
+    "Verification",
     "ada_layer_norm",
     "ada_rms_norm",
     "add_ada_layer_norm",

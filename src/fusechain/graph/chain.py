@@ -1,41 +1,16 @@
-"""Values, stores, and the chain that holds them."""
+"""A chain: the stores of one call, and the nodes that they are computed from."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from . import expr
-from .expr import Expr, Size
-
-Shape = tuple[Size, ...]
-
-
-class UnsupportedError(NotImplementedError):
-    """The function is valid PyTorch, but can't become one kernel."""
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Node:
-    """A tensor value: the step named `op`, applied to `operands`. A ``buffer`` node is a tensor in memory."""
-
-    op: str
-    operands: tuple[Node, ...]
-    shape: Shape
-    dtype: torch.dtype
-    attrs: tuple[Any, ...] = ()
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def __repr__(self) -> str:
-        return f"{self.op}{list(self.shape)}"
+from .expr import Expr, Shape
+from .nodes import Buffer, Node
 
 
 @dataclass(frozen=True)
@@ -52,12 +27,12 @@ class Chain:
 
     name: str
     symbols: tuple[Expr, ...]
-    inputs: tuple[Node, ...]
-    outputs: tuple[Node, ...]  # The buffers that a call allocates.
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]  # The buffers that a call allocates.
     stores: tuple[Store, ...]
 
     @functools.cached_property
-    def written(self) -> tuple[Node, ...]:
+    def written(self) -> tuple[Buffer, ...]:
         """The inputs that the chain changes."""
         targets = {base(store.target) for store in self.stores}
         return tuple(node for node in self.inputs if node in targets)
@@ -66,15 +41,10 @@ class Chain:
         roots = [node for store in self.stores for node in (store.target, store.value)]
         return topological([*self.inputs, *self.outputs, *roots])
 
-    def mapped(self, new: dict[Node, Node]) -> Chain:
+    def mapped(self, new: dict[Node, Any]) -> Chain:
         inputs, outputs = (tuple(new[node] for node in nodes) for nodes in (self.inputs, self.outputs))
         stores = tuple(Store(new[store.target], new[store.value]) for store in self.stores)
         return replace(self, inputs=inputs, outputs=outputs, stores=stores)
-
-
-def buffer(name: str, shape: Shape, dtype: torch.dtype, order: Sequence[int] | None = None) -> Node:
-    """A tensor in memory. `order` lists its axes from the outermost to the innermost."""
-    return Node("buffer", (), shape, dtype, (name, tuple(range(len(shape)) if order is None else order)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -97,8 +67,8 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     return groups
 
 
-def base(view: Node) -> Node:
-    while view.op != "buffer":
+def base(view: Node) -> Buffer:
+    while not isinstance(view, Buffer):
         view = view.operands[0]
     return view
 

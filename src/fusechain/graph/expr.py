@@ -23,8 +23,11 @@ class Expr:
 
 Size = int | Expr
 Number = int | float | Expr
+Shape = tuple[Size, ...]
+Order = tuple[int, ...]  # Axes, from the outermost in memory to the innermost.
 
-SYMBOLS = ("int", "float", "stride", "chunks", "resident")
+SYMBOLS = ("int", "float", "stride", "splits", "resident")
+SYMBOL_NAME = rf"({'|'.join(SYMBOLS)})[\d_]+|resident"  # What `source` calls one.
 
 
 def reciprocal(value: float) -> float:

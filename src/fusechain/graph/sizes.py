@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from . import expr
-from .chain import Node, UnsupportedError
-from .expr import Expr, Number, Size
+from .errors import UnsupportedError
+from .expr import Expr, Number, Shape, Size
 
 
 class Sizes:
@@ -38,7 +38,7 @@ class Sizes:
 
     def holds(self, op: str, a: Number, b: Number) -> bool:
         """Decide a comparison, and guard the outcome."""
-        if isinstance(a, Node) or isinstance(b, Node):
+        if not (isinstance(a, Number) and isinstance(b, Number)):
             raise UnsupportedError("a tensor in place of a size or a position")
         condition = expr.apply(op, self.resolve(a), self.resolve(b))
         outcome = bool(self.hint(condition))
@@ -98,3 +98,26 @@ def current() -> Sizes:
     if active is None:
         raise RuntimeError("a value from inside a fused function was used after the function returned")
     return active
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result: list[Size] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis in range(-len(shape), 0):
+            a, b = result[axis], shape[axis]
+            if a == 1 or b == 1 or a == b:
+                result[axis] = b if a == 1 else a
+                continue
+            known = current()
+            a, b = sorted(known.resolve((a, b)), key=lambda size: (size != 1, known.hint(size) != 1))
+            if a == 1:
+                result[axis] = b
+            elif known.hint(a) == known.hint(b):
+                result[axis] = known.unify(a, b)
+            elif known.hint(a) == 1:
+                known.pin(a)
+                result[axis] = b
+            else:
+                listed = " and ".join(str(list(known.hint(shape))) for shape in shapes)
+                raise RuntimeError(f"shapes {listed} can't be broadcast together")
+    return tuple(result)

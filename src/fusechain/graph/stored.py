@@ -8,31 +8,39 @@ migration here.
 from __future__ import annotations
 
 import json
-from collections.abc import Container
 from typing import Any
 
 import torch
 
-from . import expr
-from .chain import Chain, Node, Store
+from . import expr, nodes
+from .chain import Chain, Store
 from .expr import Expr
+from .nodes import REDUCERS, STEPS, Buffer, Node, Permute, Pointwise, Reduction
 
 VERSION = 1
 
+# A node is stored as the name of its kind, its step or its reducer; operands; shape; dtype; and its fields in order.
+KINDS: dict[str, Any] = {
+    **{kind.__name__.lower(): kind for kind in (Buffer, nodes.Iota, nodes.Empty, nodes.Copy, nodes.Cat)},
+    **{kind.__name__.lower(): kind for kind in (nodes.Reshape, nodes.Expand, nodes.Detach, nodes.Slice, Permute)},
+    **{"number": nodes.Constant, "take": nodes.Gather, "refuse_gradient": nodes.RefuseGradient},
+}
+_NAMES = {kind: name for name, kind in KINDS.items()}
+
 
 def dumps(chain: Chain) -> str:
-    places = {node: place for place, node in enumerate(chain.nodes())}
+    positions = {node: position for position, node in enumerate(chain.nodes())}
 
     def plain(item: Any) -> Any:
         if isinstance(item, Expr):
             return {item.op: item.args}
-        return places[item] if isinstance(item, Node) else str(item).removeprefix("torch.")
+        return positions[item] if isinstance(item, Node) else str(item).removeprefix("torch.")
 
     content = {
         "version": VERSION,
         "name": chain.name,
         "symbols": chain.symbols,
-        "nodes": [[node.op, node.operands, node.shape, node.dtype, node.attrs] for node in places],
+        "nodes": [[name, x.operands, x.shape, x.dtype, fields] for x in positions for name, fields in [_entry(x)]],
         "inputs": chain.inputs,
         "outputs": chain.outputs,
         "stores": [[store.target, store.value] for store in chain.stores],
@@ -40,18 +48,34 @@ def dumps(chain: Chain) -> str:
     return json.dumps(content, default=plain, separators=(",", ":"))
 
 
-def loads(text: str, steps: Container[str]) -> Chain:
+def _entry(node: Node) -> tuple[str, Any]:
+    if isinstance(node, Pointwise):
+        return node.step.name, ()
+    if isinstance(node, Reduction):
+        return node.reducer.name + f".{node.result}" * bool(node.result), node.axes
+    fields = node.axes if isinstance(node, Permute) else [item for item in node.fields.values() if item is not None]
+    return _NAMES[type(node)], fields
+
+
+def loads(text: str) -> Chain:
     content = json.loads(text)
     if content["version"] != VERSION:
         raise ValueError(f"the chain has format {content['version']}, but this fusechain reads {VERSION}; upgrade it")
-    nodes: list[Node] = []
-    for op, operands, shape, dtype, attrs in content["nodes"]:
-        if op not in steps or not isinstance(getattr(torch, dtype, None), torch.dtype):
-            raise ValueError(f"the chain has a step {op!r} of dtype {dtype!r}, which this fusechain doesn't know")
-        attrs = (str(attrs[0]), _numbers(attrs[1])) if op == "buffer" else _numbers(attrs)
-        nodes.append(Node(op, tuple(nodes[n] for n in operands), _numbers(shape), getattr(torch, dtype), attrs))
-    inputs, outputs = (tuple(nodes[place] for place in content[key]) for key in ("inputs", "outputs"))
-    stores = tuple(Store(nodes[target], nodes[value]) for target, value in content["stores"])
+    found: list[Any] = []
+    for name, operands, shape, dtype, fields in content["nodes"]:
+        (name, _, result), kind = str(name).partition("."), getattr(torch, dtype, None)
+        if name not in {*KINDS, *STEPS, *REDUCERS} or not isinstance(kind, torch.dtype):
+            raise ValueError(f"the chain has a step {name!r} of dtype {dtype!r}, which this fusechain doesn't know")
+        common = (tuple(found[position] for position in operands), _numbers(shape), kind)
+        own: Any = (str(fields[0]), _numbers(fields[1])) if name == "buffer" else _numbers(fields)
+        if name in KINDS:
+            found.append(KINDS[name](*common, *([own] if name == "permute" else own)))
+        elif name in STEPS:
+            found.append(Pointwise(*common, STEPS[name]))
+        else:
+            found.append(Reduction(*common, REDUCERS[name], own, int(result or 0)))
+    inputs, outputs = (tuple(found[position] for position in content[key]) for key in ("inputs", "outputs"))
+    stores = tuple(Store(found[target], found[value]) for target, value in content["stores"])
     return Chain(str(content["name"]), _numbers(content["symbols"]), inputs, outputs, stores)
 
 

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from . import expr
-from .chain import Node, Shape, reshape_groups
-from .expr import Expr, Size
-
-Order = tuple[int, ...]  # Axes, from the outermost in memory to the innermost.
+from .chain import reshape_groups
+from .expr import Expr, Order, Shape, Size
+from .nodes import Expand, Node, Permute, Reshape, Slice
 
 
 class Strides(NamedTuple):
@@ -61,31 +60,34 @@ def of_tensor(shape: Shape, sizes: Sequence[int], strides: Sequence[int], slot: 
 def of_view(view: Node, source: Strides, resolve: Callable[[Any], Any] = lambda sizes: sizes) -> Strides | None:
     """Those of a view step, from its operand's. None for a reshape that may have to copy."""
     (steps, order), old = source, view.operands[0].shape
-    if view.op == "permute":
-        return Strides(tuple(steps[axis] for axis in view.attrs), tuple(map(view.attrs.index, order)))
-    if view.op == "slice":
-        axis, _, step = view.attrs
-        return Strides((*steps[:axis], expr.product(steps[axis], step), *steps[axis + 1 :]), order)
-    if view.op == "expand":
-        new = view.ndim - len(old)
-        kept = (0 if a == 1 != b else step for step, a, b in zip(steps, resolve(old), resolve(view.shape[new:])))
-        return Strides((*[0] * new, *kept), (*range(new), *(axis + new for axis in order)))
-    return (
-        _reshaped(resolve(old), resolve(view.shape), Strides(resolve(steps), order)) if view.op == "reshape" else source
-    )
+    match view:
+        case Permute(axes=axes):
+            return Strides(tuple(steps[axis] for axis in axes), tuple(map(axes.index, order)))
+        case Slice(axis=axis, step=step):
+            return Strides((*steps[:axis], expr.product(steps[axis], step), *steps[axis + 1 :]), order)
+        case Expand():
+            new = view.ndim - len(old)
+            kept = (0 if a == 1 != b else step for step, a, b in zip(steps, resolve(old), resolve(view.shape[new:])))
+            return Strides((*[0] * new, *kept), (*range(new), *(axis + new for axis in order)))
+        case Reshape():
+            return _reshaped(resolve(old), resolve(view.shape), Strides(resolve(steps), order))
+    return source
 
 
 def _reshaped(old: Shape, new: Shape, source: Strides) -> Strides | None:
     if 0 in old:
         return dense(new)
-    steps, places = list(dense(new).steps), {}
+    steps, positions = list(dense(new).steps), {}
     for before, after in reshape_groups(old, new):
         if any(source.steps[a] != expr.product(source.steps[b], old[b]) for a, b in itertools.pairwise(before)):
             return None
         if before:
             for axis, step in zip(after, dense(tuple(new[axis] for axis in after)).steps):
-                steps[axis], places[axis] = expr.product(step, source.steps[before[-1]]), source.order.index(before[-1])
-    moved = dict(zip(places, sorted(places, key=places.__getitem__)))
+                steps[axis], positions[axis] = (
+                    expr.product(step, source.steps[before[-1]]),
+                    source.order.index(before[-1]),
+                )
+    moved = dict(zip(positions, sorted(positions, key=positions.__getitem__)))
     return Strides(tuple(steps), tuple(moved.get(axis, axis) for axis in range(len(new))))
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .chain import Node
 from .expr import Expr
+from .nodes import Node
 
 _SINGLETONS = (type(None), type(Ellipsis), bool, enum.Enum, torch.dtype, torch.memory_format)
 
@@ -46,11 +46,15 @@ def build_record(kind: Any, names: Sequence[str], items: Sequence[Any]) -> Any:
     return record
 
 
+def field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(kind))
+
+
 def branch(value: Any) -> Branch | None:
     """None for a leaf. Any subclass of a container that isn't a record is rebuilt as the plain container."""
     kind = type(value)
-    if dataclasses.is_dataclass(kind) and kind not in (Node, Expr):
-        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    if hasattr(kind, "__dataclass_fields__") and not issubclass(kind, Node | Expr):
+        names = [name for name in field_names(kind) if hasattr(value, name)]
         names += [name for name in getattr(value, "__dict__", ()) if name not in names and not issubclass(kind, dict)]
         return Branch(kind, names, [getattr(value, name) for name in names], is_record=True)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):

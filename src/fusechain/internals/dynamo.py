@@ -219,6 +219,15 @@ class Capturer:
         self._guards.append((frame.f_code, weakref.ref(guards)))
         return verdict
 
+    def why_missed(self, frame: Any) -> str:
+        """For the log: the guard at which its latest capture of this function gives up on a frame."""
+        earlier = [guards for code, reference in self._guards if code is frame.f_code and (guards := reference())]
+        try:
+            failed = earlier[-1].check_verbose(dict(frame.f_locals)).verbose_code_parts[0] if earlier else ""
+        except (AttributeError, IndexError, TypeError):
+            failed = "one of them"
+        return f"a guard failed: {failed.partition('#')[0].strip()}" if earlier else "this is its first call"
+
     def count(self, code: types.CodeType) -> int:
         """Of its captures of this function that are still there."""
         return sum(owner is code and guards() is not None for owner, guards in self._guards)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from ..graph.chain import Node
 from ..graph.expr import Expr, Size
+from ..graph.nodes import Buffer, Node
 from .layout import Layout
+
+if TYPE_CHECKING:  # The PyTorch path never needs these.
+    from .lower.sections import Section
+    from .schedule.tiling import Tiling
 
 # Row counts below this are counted in 32 bits, with room for a last tile that overshoots.
 INT32_COUNT = 2**30
 
-# How many programs of the first kernel the GPU runs at once. It is known only when that is compiled.
+# How many programs of a kernel the GPU runs at once. It is known only when that is compiled.
 RESIDENT_PROGRAMS = Expr("resident", ())
 
 
@@ -33,6 +38,8 @@ class Kernel:
     registers: int | None
     programs: Size
     cluster: int = 1  # How many neighbouring programs run together. Their number is rounded up to a multiple.
+    splits: Mapping[Expr, Size] = field(default_factory=dict)  # How many partial sums it leaves, by symbol.
+    tilings: Mapping[Section, Tiling] = field(default_factory=dict)
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -42,9 +49,8 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Build:
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[Kernel, ...]  # In the order of their launches.
     layouts: Mapping[Node, Layout]
-    scratch: tuple[Node, ...]  # Buffers that only the kernels see.
-    chunks: Mapping[Expr, Size]  # The sizes that those need.
-    narrow: tuple[Size, ...]  # What must stay below INT32_COUNT.
+    scratch: tuple[Buffer, ...]  # Buffers that only the kernels see.
+    int32_counts: tuple[Size, ...]  # What must stay below INT32_COUNT.
     traffic: Size  # Bytes read and written.

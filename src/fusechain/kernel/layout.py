@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from ..graph import expr, strides
-from ..graph.chain import Node
 from ..graph.expr import Expr, Size
+from ..graph.nodes import Buffer, Node
 
 WIDEST_ACCESS = 16  # Bytes.
 
@@ -25,9 +25,9 @@ class Layout:
     best_alignment: int
 
 
-def of_buffer(node: Node) -> Layout:
+def of_buffer(node: Buffer) -> Layout:
     """The layout of a tensor that a call allocates."""
-    steps, order = strides.dense(node.shape, node.attrs[1])
+    steps, order = strides.dense(node.shape, node.order)
     alignment = _best_alignment(node, steps, order)
     return Layout(steps, order, alignment, alignment)
 
@@ -45,7 +45,9 @@ def _best_alignment(node: Node, steps: tuple[Size, ...], order: tuple[int, ...])
     if not isinstance(columns, int) or columns == 1 or steps[order[-1]] != 1:
         return itemsize
     # Within the static axes at the end, a kernel knows each offset exactly. Only the rows around them matter.
-    first = max((place + 1 for place, axis in enumerate(order) if not isinstance(node.shape[axis], int)), default=0)
+    first = max(
+        (position + 1 for position, axis in enumerate(order) if not isinstance(node.shape[axis], int)), default=0
+    )
     rows = [expr.factors(steps[axis]) for axis in order[: first or -1] if node.shape[axis] != 1]
     static = [step * itemsize for step, atoms in rows if not any(atom.op == "stride" for atom in atoms)]
     return math.gcd(WIDEST_ACCESS, *static)

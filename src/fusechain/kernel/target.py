@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .schedule.tuning import H100, TUNINGS, Tuning, by_count
+
 REGISTERS = 65536  # In one SM of an NVIDIA GPU.
 
 
@@ -24,6 +26,15 @@ class Target:
         if name.startswith("gfx"):
             return Target("hip", name, 64 if name.startswith("gfx9") else 32)
         raise ValueError(f"the target must be named like sm_90 or gfx942, but is {name!r}")
+
+    @property
+    def tuning(self) -> Tuning:
+        return TUNINGS.get(self.arch, H100)
+
+    def longest_row(self, *, sums_rows: bool) -> int:
+        """Of those that stay in registers, beside a second row. A kernel loops over a longer one."""
+        limits = self.tuning.summing if sums_rows else self.tuning.plain
+        return max(limits.most_cluster_part * self.cluster, by_count(limits.resident_widths, 2))
 
     @property
     def is_hopper_or_later(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..steps.step import keep_for_backward
+from ..steps.registry import keep_for_backward
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 

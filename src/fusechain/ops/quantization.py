@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..graph.chain import UnsupportedError
+from ..graph.errors import UnsupportedError
 from ..internals.pytorch import register_pytree
 from ..runtime.fuse import fuse
 from ..steps.quantization import fp4_codes, largest, refuse_gradient, saturate, unscale

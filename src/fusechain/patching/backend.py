@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
-from ..graph.chain import UnsupportedError
+from ..graph.errors import UnsupportedError
 from ..graph.tree import tensors_in
 from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
@@ -103,9 +103,9 @@ class _Rewriter:
         self.fused: dict[Group, tuple[Source, Subgraph]] = {}
         self.refused: dict[Group, str] = {}
         while True:
-            self.when = cutting.turns(self.operations)
+            self.when = cutting.slots(self.operations)
             self._choose(cutting.groups(self.operations, self.when))
-            # Outside a subgraph, an operation in place changes its tensor for real, so the others must be cut around it.
+            # Unfused, an operation in place changes its tensor for real, so the others must be cut around it.
             updates = [
                 (n, why) for group, why in self.refused.items() for n in group.rows if self.operations[n].updates
             ]
@@ -122,7 +122,7 @@ class _Rewriter:
         for group, source in sources.items():
             reason = self._objection(group)
             if starts[_start(group)] > UNROLLED:
-                reason = "it is in a loop whose sizes change, so each turn would need a kernel"
+                reason = "it is in a loop whose sizes change, so each iteration would need a kernel"
             if not reason and keys[group] not in self._subgraphs:
                 self._subgraphs[keys[group]] = subgraph = Subgraph(source, self.record)
                 try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import logging
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -19,6 +20,8 @@ from .report import Report, place
 
 CAPTURES = 64  # For one function. Then further kinds of call stay with PyTorch.
 NODES = 1000  # In one graph. More come from a loop over tokens, which would be unrolled anew for each length.
+
+_log = logging.getLogger(__name__)
 
 
 class Capture(dynamo.Capturer):
@@ -69,6 +72,8 @@ class Capture(dynamo.Capturer):
             return self._settle(code, reason, callees_too=True)
         if self.count(code) == CAPTURES:
             return self._settle(code, f"it was captured {CAPTURES} times, and other calls run in PyTorch")
+        if _log.isEnabledFor(logging.INFO):
+            _log.info("capturing %s: %s", _name(code), self.why_missed(frame))
         options: Any = {"open_sizes": self.opens_sizes, "open_ints": boundaries.layer_numbers(modules)}
         if not (verdict := self.convert(frame, cache_entry, opaque=opaque, objection=_objection, **options)):
             return self._settle(code, "Dynamo can't take it whole, so what it calls is captured apart")
@@ -79,6 +84,7 @@ class Capture(dynamo.Capturer):
     def _settle(self, code: types.CodeType, reason: str = "", *, callees_too: bool = False) -> Any:
         """From now on this function runs as it is."""
         if reason:
+            _log.info("leaving %s to PyTorch: %s", _name(code), reason)
             self._report.uncaptured[_name(code)] = reason
         self._settled[id(code)] = code, dynamo.run_plainly(callees_too=callees_too)
         return self._settled[id(code)][1]

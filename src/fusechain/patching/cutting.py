@@ -19,7 +19,7 @@ from ..tracing.arguments import example_value
 from .roles import Operation, Role
 
 # When a node runs: before the node at this place in the graph, and earlier the lower the second number is.
-Turn = tuple[int, int]
+Slot = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -30,27 +30,27 @@ class Group:
     outputs: tuple[fx.Node, ...]
 
 
-def turns(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Turn]:
-    found: dict[fx.Node, Turn] = {}
+def slots(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Slot]:
+    found: dict[fx.Node, Slot] = {}
     spread: set[fx.Node] = set()  # Values that many rows share.
-    readers: dict[fx.Node, set[Turn]] = {}
+    readers: dict[fx.Node, set[Slot]] = {}
     limit = (0, 0)
-    for place, (node, operation) in reversed(list(enumerate(operations.items()))):
+    for position, (node, operation) in reversed(list(enumerate(operations.items()))):
         if operation.role in (Role.FIXED, Role.BARRIER):
-            found[node] = (place, 1)
-            limit = (place, 0) if operation.role is Role.BARRIER else limit
+            found[node] = (position, 1)
+            limit = (position, 0) if operation.role is Role.BARRIER else limit
             continue
         readers[node] = set().union(
             *(readers[u] if operations[u].role is Role.FREE else [found[u]] for u in node.users)
         )
-        turn = min([limit, *(min(found[user], (found[user][0], 0)) for user in node.users)])
-        if any(found[user] == turn and (user in spread or _spreads(node, user, operations)) for user in node.users):
+        slot = min([limit, *(min(found[user], (found[user][0], 0)) for user in node.users)])
+        if any(found[user] == slot and (user in spread or _spreads(node, user, operations)) for user in node.users):
             spread.add(node)
             # Each row would compute it again. That pays only for a cheap value that needn't be stored anyway.
             if operation.role is Role.ROW and (operation.reduces or len(readers[node]) > 1):
-                turn = (turn[0], turn[1] - 1)
+                slot = (slot[0], slot[1] - 1)
                 spread.remove(node)
-        found[node] = turn
+        found[node] = slot
     return found
 
 
@@ -66,7 +66,7 @@ def _spreads(node: fx.Node, user: fx.Node, operations: Mapping[fx.Node, Operatio
     return any(size == 1 != other for size, other in zip(own, wanted))
 
 
-def groups(operations: Mapping[fx.Node, Operation], when: Mapping[fx.Node, Turn]) -> list[Group]:
+def groups(operations: Mapping[fx.Node, Operation], when: Mapping[fx.Node, Slot]) -> list[Group]:
     @functools.cache
     def sources(node: fx.Node) -> frozenset[fx.Node]:
         """The tensors of which it is a view or a size."""
@@ -74,14 +74,14 @@ def groups(operations: Mapping[fx.Node, Operation], when: Mapping[fx.Node, Turn]
             return frozenset().union(*map(sources, node.all_input_nodes))
         return frozenset([node] if isinstance(value_of(node), Tensor | tuple) else [])
 
-    members: dict[tuple[Turn, fx.Node], list[fx.Node]] = {}  # For a turn and a tensor, the rows that touch it then.
+    members: dict[tuple[Slot, fx.Node], list[fx.Node]] = {}  # For a slot and a tensor, the rows that touch it then.
     for node, operation in operations.items():
         if operation.role is Role.ROW:
             keys = [(when[node], x) for other in (node, *node.all_input_nodes) for x in sources(other)]
             joined = {id(rows): rows for key in keys if (rows := members.get(key))}
             rows = [*(row for part in joined.values() for row in part), node]
             members |= {key: rows for key, part in members.items() if id(part) in joined} | dict.fromkeys(keys, rows)
-    order = {node: place for place, node in enumerate(operations)}.__getitem__
+    order = {node: position for position, node in enumerate(operations)}.__getitem__
 
     def group(rows: list[fx.Node]) -> Group:
         inside = set(rows)

@@ -6,6 +6,7 @@ import contextlib
 import enum
 import functools
 import itertools
+import logging
 import sys
 import weakref
 from collections import Counter
@@ -24,6 +25,7 @@ from .definitions import Definitions
 from .report import COMPILED, Report
 
 REDEFINITIONS = 8  # How often a model's methods may be replaced before it is left to PyTorch.
+_log = logging.getLogger(__name__)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _UNPATCHED = Report("The model", uncaptured={"All of it": "this release of PyTorch has moved what capturing needs"})
 
@@ -177,6 +179,9 @@ class _Call:
             return self._first_call(module, args, kwargs)
         owner = self.owner
         if not owner.methods.are_same():
+            _log.info(
+                "dropping the captures of %s: a method or a variable that they read has changed", owner.report.name
+            )
             owner.forget()
             owner.redefinitions += 1
         if owner.redefinitions > REDEFINITIONS:

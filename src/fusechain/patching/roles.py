@@ -13,15 +13,16 @@ import torch
 from torch import Tensor, fx
 
 from ..graph import sizes
-from ..graph.chain import Node, UnsupportedError, topological
+from ..graph.chain import topological
 from ..graph.code import Code
+from ..graph.errors import UnsupportedError
+from ..graph.nodes import Expand, Gather, Reduction
 from ..graph.tree import leaves, map_leaves, tensors_in
 from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
 from ..steps import DECOMPOSITIONS
-from ..steps.reductions import COMBINE
 from ..tracing.arguments import Arguments, example_value
-from ..tracing.proxy import Proxy
+from ..tracing.proxy import Proxy, Unreadable
 from ..tracing.torch_mode import Tracer
 from .report import place
 
@@ -148,7 +149,7 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
             result = getattr(args[0], function)(*args[1:], **kwargs) if is_method else function(*args, **kwargs)
             proxies = [leaf for leaf in leaves([result, args[:1]]) if isinstance(leaf, Proxy)]
             steps = topological(proxy.node for proxy in proxies)
-        reductions = [step for step in steps if step.op in COMBINE]
+        reductions = [step for step in steps if isinstance(step, Reduction)]
         if any(map(_is_across_rows, reductions)):
             raise UnsupportedError("it reduces a long axis other than the last")
     except UnsupportedError:
@@ -159,22 +160,22 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
         sizes.ACTIVE.reset(token)
     if not tracer.changed and (is_alias or (args and result is args[0])):
         return Operation(Role.FREE)
-    if any(step.op in ("take", "unreadable") for step in steps):
+    if any(isinstance(step, Gather | Unreadable) for step in steps):
         raise UnsupportedError("only PyTorch reports an index out of range")
     if any(map(_is_transposed, tensors)):
         raise UnsupportedError("a tensor's last axis isn't the one along which it lies in memory")
     if "out" in node.kwargs:
         raise UnsupportedError("it has out=")
     launches = 0 if name_of(node).startswith(("empty", "new_empty")) else 1
-    broadcasts = any(step.op == "expand" for step in steps)
+    broadcasts = any(isinstance(step, Expand) for step in steps)
     return Operation(Role.ROW, "", launches, bool(reductions), broadcasts, bool(tracer.changed))
 
 
-def _is_across_rows(reduction: Node) -> bool:
+def _is_across_rows(reduction: Reduction) -> bool:
     """A program holds all that it reduces. It has room for a few rows, as in a sum over a token's experts."""
     shape = sizes.current().hint(reduction.operands[0].shape)
-    is_trailing = min(reduction.attrs) == len(shape) - len(reduction.attrs)
-    return not is_trailing and math.prod(shape[axis] for axis in reduction.attrs) > 16
+    is_trailing = min(reduction.axes) == len(shape) - len(reduction.axes)
+    return not is_trailing and math.prod(shape[axis] for axis in reduction.axes) > 16
 
 
 def _is_transposed(tensor: Tensor) -> bool:

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, fx
 
 from ..graph import expr
-from ..graph.chain import Node, UnsupportedError
 from ..graph.code import execute
+from ..graph.errors import UnsupportedError
+from ..graph.nodes import Buffer, Node
 from ..graph.tree import leaves, tensors_in
 from ..internals.dynamo import value_of
 from ..kernel import layout
 from ..kernel.launch import driver
-from ..kernel.target import Target
 from ..runtime.fuse import Fused, caller
 from ..runtime.plan import build_for
 from ..runtime.routes import Prepared, differentiable, launches_of
@@ -105,7 +105,7 @@ class Subgraph(Fused):
         return None
 
     def dry_run(self, source: Source, group: Group, tokens: set[Any]) -> None:
-        """Raise unless the subgraph suits a kernel, and start to compile that. `tokens` are the sizes that will vary."""
+        """Raise unless it suits a kernel, and start to compile that. `tokens` are the sizes that will vary."""
         results = tensors_in([value_of(node) for node in group.outputs])
         device, args = results[0].device, source.arguments(lambda node: example(value_of(node)))
         if not source.tensors or not any(result.is_floating_point() for result in results):
@@ -124,15 +124,15 @@ class Subgraph(Fused):
             raise UnsupportedError(next(iter(tracked.gradients.refusals.values())))
         target = driver.target_of(device)
         for runner, tensors, _ in launches_of(traced, tracked):
-            program = build_for(runner.chain, tensors, traced.values, target or Target.named("sm_90"), traced.names)
+            built = build_for(runner.chain, tensors, traced.values, driver.target_or_h100(device), traced.names)
             if target:
-                for kernel in program.kernels:
+                for kernel in built.kernels:
                     driver.start(kernel, target, device)
 
 
 def _lies_alike(node: Node, fake: Tensor, traced: Trace) -> bool:
     """The code after a subgraph may view its result in ways that only PyTorch's strides allow."""
-    if node not in traced.chain.outputs:
+    if not isinstance(node, Buffer) or node not in traced.chain.outputs:
         return False
     strides = expr.substitute(layout.of_buffer(node).strides, traced.values)
     axes = zip(map(example_value, fake.shape), map(example_value, fake.stride()), strides)

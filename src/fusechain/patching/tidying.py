@@ -108,7 +108,7 @@ def redirect_updates(operations: dict[fx.Node, Operation]) -> None:
 
     A subgraph can then compute a new tensor instead. That isn't so if the caller, or a view, could see the old one.
     """
-    order = {node: place for place, node in enumerate(operations)}
+    order = {node: position for position, node in enumerate(operations)}
     holders: dict[Any, list[fx.Node]] = {}
     switch = (
         -1

@@ -19,9 +19,12 @@ import torch
 from torch import Tensor
 
 from ..graph import strides
-from ..graph.chain import Chain, Node, Store, UnsupportedError, buffer
-from ..graph.strides import Order
+from ..graph.chain import Chain, Store, base
+from ..graph.errors import UnsupportedError
+from ..graph.expr import Order
+from ..graph.nodes import Buffer, Node, buffer
 from ..internals import pytorch
+from ..kernel.launch import driver
 from ..steps.quantization import zero_or_refuse
 from ..tracing import gradient
 from ..tracing.arguments import PLAIN
@@ -43,10 +46,14 @@ class Backward(NamedTuple):
     reaches: dict[int, int]  # From a position among the sources to that of its gradient.
 
 
+def longest_row(device: torch.device) -> int:
+    return driver.target_or_h100(device).longest_row(sums_rows=True)
+
+
 class Gradients:
     """What one autograd node computes: the gradients of its `sources` from those of its `results`."""
 
-    def __init__(self, whole: Differentiable, results: Sequence[Node], sources: Sequence[Node]) -> None:
+    def __init__(self, whole: Differentiable, results: Sequence[Any], sources: Sequence[Any]) -> None:
         self.chain, self.results, self.sources, self._whole = whole.extended, results, sources, whole
         self.tracked = [position for position, result in enumerate(results) if result in whole.active]
         self.read, self.refusals = set[Node](), dict[int, str]()
@@ -57,7 +64,7 @@ class Gradients:
                 self.refusals[position] = str(error)
         self._backwards: dict[Given, Backward] = {}
 
-    def _derive(self, given: Collection[tuple[int, Order | None]]) -> tuple[Chain, list[Node], dict[Node, int]]:
+    def _derive(self, given: Collection[tuple[int, Order | None]]) -> tuple[Chain, list[Buffer], dict[Buffer, int]]:
         wanted = [source for source in self.sources if source in self._whole.active]
         orders = {self.results[position]: order for position, order in given}
         return gradient.backward(self.chain, wanted, orders, self._whole.reused)
@@ -72,7 +79,7 @@ class Gradients:
 
     def usual_layouts(self) -> Given:
         """Each result's gradient, laid out as that result is."""
-        orders = ((position, self.results[position].attrs[1]) for position in self.tracked)
+        orders = ((position, self.results[position].order) for position in self.tracked)
         return tuple((position, None if order == tuple(sorted(order)) else order) for position, order in orders)
 
     def __call__(self, ctx: Any, first: Any, gradients: Sequence[Any]) -> list[Tensor | None]:
@@ -121,9 +128,12 @@ class Differentiable:
         self.chain, self.runner, self.dispatched = chain, runner, functools.cache(operator)
         self.active = gradient.dependents(chain, wanted)
         self._keep([], saving)
-        # In place of a copy of a whole table, the forward stores the rows that it took.
-        if parts := gradient.parts_read(chain, (saving.copied & self.gradients.read) - self.active):
-            self._keep(parts, saving)
+        # The forward stores the rows that it took from a table, to spare a copy of it, and a long row's statistics.
+        kept = gradient.parts_read(chain, (saving.copied & self.gradients.read) - self.active)
+        results = [chain.outputs[n] for n in self.gradients.tracked if n not in self.gradients.refusals]
+        kept += gradient.statistics(chain, [x for x in chain.inputs if x in wanted], results, saving.longest_row)
+        if kept:
+            self._keep(kept, saving)
         if not self.gradients.read.isdisjoint(chain.written):
             raise UnsupportedError(f"{chain.name} changes an argument in place, but its gradient needs the old values")
         self.forward, buffers = runner(self.extended), (*chain.inputs, *self.extended.outputs)
@@ -132,7 +142,7 @@ class Differentiable:
         self.keepers = [(buffers.index(node), keepers.get(node)) for node in self.saved]
         self.untracked = [position for position, node in enumerate(chain.outputs) if node not in self.active]
         self._taps: list[tuple[Gradients, list[int], list[int]]] = []
-        watched = set(chain.inputs)
+        watched = set[Node](chain.inputs)
         for results, sources in gradient.fed_results(chain, self.active, saving.observable):
             positions, feeders = ([buffers.index(x) for x in xs] for xs in (results + sources, set(sources) - watched))
             self._taps.append((Gradients(self, results, sources), positions, feeders))
@@ -141,7 +151,7 @@ class Differentiable:
     def _keep(self, values: Sequence[Node], saving: Saving) -> None:
         """Have the forward store these `values` for the backward, in outputs that the caller doesn't get."""
         stores = [Store(buffer("saved", value.shape, value.dtype), value) for value in values]
-        hidden, chain = [store.target for store in stores], self.chain
+        hidden, chain = [base(store.target) for store in stores], self.chain
         self.extended = replace(chain, outputs=(*chain.outputs, *hidden), stores=(*chain.stores, *stores))
         self.reused = [*saving.reused, *hidden]
         self.gradients = Gradients(self, chain.outputs, chain.inputs)

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ..graph import expr, stored
-from ..graph.chain import Chain, Node
+from ..graph.chain import Chain
+from ..graph.nodes import Buffer
 from ..kernel import layout
-from ..steps import STEPS
 from ..tracing.arguments import same_view
 from ..tracing.gradient import Saving
-from .autograd import Differentiable
+from .autograd import Differentiable, longest_row
 from .runner import Runner
 
 _library = torch.library.Library("fusechain", "DEF")
@@ -46,7 +46,7 @@ class Operator:
         return outputs
 
 
-def empty(node: Node, chain: Chain, values: Sequence[Any], like: Tensor) -> Tensor:
+def empty(node: Buffer, chain: Chain, values: Sequence[Any], like: Tensor) -> Tensor:
     """A buffer as a call would allocate it. The values may be PyTorch's symbolic ints."""
     names = {**expr.NAMESPACE, **dict(zip(map(expr.source, chain.symbols), values))}
     shape, strides = (
@@ -57,13 +57,15 @@ def empty(node: Node, chain: Chain, values: Sequence[Any], like: Tensor) -> Tens
 
 @functools.cache
 def _runner(chain: str) -> Runner:
-    return Runner(stored.loads(chain, STEPS), {})
+    return Runner(stored.loads(chain), {})
 
 
 @functools.cache
-def _differentiable(chain: str, wanted: tuple[int, ...]) -> Differentiable:
+def _differentiable(chain: str, wanted: tuple[int, ...], device: torch.device) -> Differentiable:
     parsed = _runner(chain).chain
-    return Differentiable(parsed, [parsed.inputs[n] for n in wanted], Saving.of_chain(parsed), Operator, Operator)
+    return Differentiable(
+        parsed, [parsed.inputs[n] for n in wanted], Saving.of_chain(parsed, longest_row(device)), Operator, Operator
+    )
 
 
 def _values(chain: Chain, sizes: Sequence[int], floats: Sequence[float]) -> list[Any]:
@@ -90,9 +92,11 @@ def _run_in_place(
 
 
 def _run_tracked(keys: Any, chain: str, inputs: list[Tensor], sizes: list[int], floats: list[float]) -> list[Tensor]:
-    wanted = tuple(place for place, tensor in enumerate(inputs) if tensor.requires_grad)
+    wanted = tuple(position for position, tensor in enumerate(inputs) if tensor.requires_grad)
     if wanted and torch.is_grad_enabled():
-        return list(_differentiable(chain, wanted)(inputs, _values(_runner(chain).chain, sizes, floats)))
+        return list(
+            _differentiable(chain, wanted, inputs[0].device)(inputs, _values(_runner(chain).chain, sizes, floats))
+        )
     return torch.ops.fusechain.run.default.redispatch(_below_autograd(keys), chain, inputs, sizes, floats)
 
 

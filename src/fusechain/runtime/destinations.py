@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..graph import sizes
-from ..graph.tree import leaves
+from ..graph import sizes, tree
 from ..steps.indexing import writable
 from ..tracing.arguments import PLAIN, same_view
 from . import overlap
@@ -29,7 +28,8 @@ def with_out(function: Callable[..., Any]) -> Callable[..., Any]:
         result = function(*args, **kwargs)
         if out is None:
             return result
-        pairs = list(_pairs(result, out, "out"))
+        pairs: list[tuple[str, Tensor, Tensor]] = []
+        result = _matched(result, out, "out", pairs)
         for name, value, buffer in pairs:
             _check(name, value, buffer)
         if len({id(buffer) for _, _, buffer in pairs}) < len(pairs):
@@ -42,7 +42,7 @@ def with_out(function: Callable[..., Any]) -> Callable[..., Any]:
             if value is not buffer:
                 with writable(buffer):
                     buffer.copy_(value)
-        return _replace(result, out)
+        return result
 
     parameters = [
         *signature.parameters.values(),
@@ -52,16 +52,22 @@ def with_out(function: Callable[..., Any]) -> Callable[..., Any]:
     return deliver
 
 
-def _parts(result: Any, out: Any, name: str) -> list[tuple[Any, Any, str]]:
-    """Match one level. A dataclass such as `Quantized` takes another of its kind, or its first fields' buffers."""
-    if dataclasses.is_dataclass(result):
-        keys = [field.name for field in dataclasses.fields(result) if isinstance(getattr(result, field.name), Tensor)]
-        given = [getattr(out, key) for key in keys] if type(out) is type(result) else out
-        given = [given] if isinstance(given, Tensor) else given
+def _matched(result: Any, out: Any, name: str, pairs: list[tuple[str, Tensor, Tensor]]) -> Any:
+    """The result with the caller's buffers in it. Each of those is added to `pairs`, with its name and value."""
+    if out is None:
+        return result
+    if isinstance(result, Tensor) and isinstance(out, Tensor):
+        pairs.append((name, result, out))
+        return out
+    found, given = tree.branch(result), [out] if isinstance(out, Tensor) else out
+    if found and dataclasses.is_dataclass(result):  # It takes another of its kind, or its first tensors' buffers.
+        keys = [key for key, item in zip(found.keys, found.items) if isinstance(item, Tensor)]
+        given = [getattr(out, key) for key in keys] if type(out) is type(result) else given
         if isinstance(given, list | tuple) and len(given) <= len(keys):
-            return [(getattr(result, key), buffer, key) for key, buffer in zip(keys, given)]
-    elif isinstance(result, list | tuple) and isinstance(out, list | tuple) and len(out) == len(result):
-        return [(value, buffer, str(place)) for place, (value, buffer) in enumerate(zip(result, out))]
+            buffers, fields = dict(zip(keys, given)), zip(found.keys, found.items)
+            return found.rebuild([_matched(item, buffers.get(key), f"{name}.{key}", pairs) for key, item in fields])
+    elif found and isinstance(result, list | tuple) and isinstance(out, list | tuple) and len(out) == len(result):
+        return found.rebuild([_matched(*both, f"{name}[{n}]", pairs) for n, both in enumerate(zip(result, out))])
     raise ValueError(f"{name} is {_describe(out)}, but the result is {_describe(result)}")
 
 
@@ -69,24 +75,6 @@ def _describe(item: Any) -> str:
     if isinstance(item, list | tuple):
         return f"a tuple of {len(item)}"
     return "None" if item is None else "a tensor" if isinstance(item, Tensor) else f"a {type(item).__name__}"
-
-
-def _pairs(result: Any, out: Any, name: str) -> Iterator[tuple[str, Tensor, Tensor]]:
-    if isinstance(result, Tensor) and isinstance(out, Tensor):
-        yield name, result, out
-    elif out is not None:
-        for value, buffer, key in _parts(result, out, name):
-            yield from _pairs(value, buffer, f"{name}[{key}]" if key.isdigit() else f"{name}.{key}")
-
-
-def _replace(result: Any, out: Any) -> Any:
-    if out is None or isinstance(result, Tensor):
-        return result if out is None else out
-    parts = {key: _replace(value, buffer) for value, buffer, key in _parts(result, out, "out")}
-    if dataclasses.is_dataclass(result):
-        return dataclasses.replace(result, **parts)  # type: ignore[type-var]
-    values = iter(parts.values())
-    return result._make(values) if hasattr(result, "_make") else type(result)(values)
 
 
 def _check(name: str, value: Tensor, buffer: Tensor) -> None:
@@ -101,9 +89,9 @@ def _check(name: str, value: Tensor, buffer: Tensor) -> None:
 def _check_overlap(pairs: list[tuple[str, Tensor, Tensor]], arguments: dict[str, Any]) -> None:
     written = {name: buffer for name, value, buffer in pairs if value is not buffer}
     others = {
-        f"{name}[{place}]" if place else name: tensor
+        f"{name}[{position}]" if position else name: tensor
         for name, argument in arguments.items()
-        for place, tensor in enumerate(leaves(argument))
+        for position, tensor in enumerate(tree.leaves(argument))
         if isinstance(tensor, Tensor) and not any(same_view(tensor, buffer) for buffer in written.values())
     }
     if all(type(tensor) in PLAIN and not tensor.is_meta for tensor in (written | others).values()):

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import sys
+import types
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import torch
 
 from ..graph import sizes
-from ..graph.chain import Node, UnsupportedError
+from ..graph.errors import UnsupportedError
+from ..graph.nodes import Node
 from ..graph.tree import tensors_in
 from ..internals import pytorch
 from ..kernel.launch import driver
@@ -23,12 +26,23 @@ from .destinations import with_out
 from .plan import MISS, Plans
 from .routes import Prepared
 
-R = TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
 
+_log = logging.getLogger(__name__)
 _INDICES = (torch.int32, torch.int64)
 
 
-def fuse(function: Callable[..., R]) -> Callable[..., R]:
+class FusedFunction(Protocol[P, R]):
+    """A function's own signature, and the same with ``out``."""
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    def __call__(self, *args: Any, out: Any, **kwargs: Any) -> R: ...
+
+
+def fuse(function: Callable[P, R]) -> FusedFunction[P, R]:
     """Run a function of row operations as one GPU kernel, with eager PyTorch's numbers.
 
     On other devices the function itself runs. It gains a keyword ``out``, for the caller's own result buffers.
@@ -36,7 +50,7 @@ def fuse(function: Callable[..., R]) -> Callable[..., R]:
     return caller(Fused(function))
 
 
-def caller(fused: Fused) -> Callable[..., Any]:
+def caller(fused: Fused) -> Any:
     """The function that users call. It tries each plan, and makes a new one if none takes the call."""
     plans, is_unfused = fused.plans, modes.UNFUSED.get
 
@@ -72,6 +86,7 @@ class Fused:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.plans = with_out(plain_function(function)), Plans()
         self.name = getattr(self.function, "__name__", "the function")
+        self.objects = types.ModuleType("objects")  # What compiled graphs refer to by token.
 
     def device(self, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device | None:
         """As in PyTorch, scalars and indices may lie on the host, beside tensors on a GPU."""
@@ -113,6 +128,8 @@ class Fused:
             return None
         if pytorch.is_transformed():
             raise UnsupportedError(f"{self.name} is fused, and can't run under torch.func or forward-mode AD")
+        if _log.isEnabledFor(logging.INFO):
+            _log.info("tracing %s: %s", self.name, self.plans.why_missed(args, kwargs))
         is_watched = bool(pytorch.dispatch_modes())
         with pytorch.without_dispatch_modes() if is_watched else contextlib.nullcontext():
             traced = trace(self.function, args, kwargs, device, unbatched)

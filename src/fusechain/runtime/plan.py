@@ -7,6 +7,7 @@ values, so one plan serves every number of rows.
 from __future__ import annotations
 
 import itertools
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,9 +15,10 @@ from typing import Any
 import torch
 
 from ..graph import expr
-from ..graph.chain import Chain, Node, buffer
+from ..graph.chain import Chain
 from ..graph.code import Code, execute
 from ..graph.expr import Expr, Size, source
+from ..graph.nodes import Node, buffer
 from ..internals import pytorch
 from ..kernel import layout
 from ..kernel.kernels import INT32_COUNT, RESIDENT_PROGRAMS, Build, Kernel
@@ -44,6 +46,16 @@ class Plans:
         with self._lock:
             self.recent = (plan, *(other for other in self.recent if other is not plan))[: self.LIMIT]
 
+    def why_missed(self, args: Any, kwargs: Any) -> str:
+        """For the log. It runs the latest plan's checks alone, each returning its own text."""
+        if not self.recent:
+            return "this is its first call"
+        latest: Any = self.recent[0]
+        checks = latest.source[: latest.source.rindex("return MISS")] + "return MISS"
+        telling = re.sub(r"if (.*): return MISS", lambda check: f"if {check[1]}: return {check[1]!r}", checks)
+        failed = execute(telling, latest.__globals__)["plan"](args, kwargs)
+        return f"in this call, {failed}" if failed else "it is being prepared again"
+
 
 def build_for(
     chain: Chain, tensors: Sequence[torch.Tensor], values: Mapping[Expr, Any], target: Target, names: dict[Expr, str]
@@ -58,25 +70,24 @@ def _loaded(
 ) -> tuple[Build, list[tuple[Kernel, driver.Loaded]]]:
     target = driver.target_of(device)
     assert target
-    program = build_for(chain, tensors, values, target, names)
-    for kernel in program.kernels[1:]:
+    built = build_for(chain, tensors, values, target, names)
+    for kernel in built.kernels[1:]:
         driver.start(kernel, target, device)
     try:
-        return program, [(kernel, driver.load(kernel, target, device)) for kernel in program.kernels]
+        return built, [(kernel, driver.load(kernel, target, device)) for kernel in built.kernels]
     except driver.NoClustersError:
         return _loaded(chain, tensors, values, names, device)
 
 
 class PlanWriter:
-    def __init__(self, code: Code, operands: Sequence[Input]) -> None:
-        self.code, self.operands = code, operands
-        self.variables = {operand.node: operand.variable for operand in operands}
+    def __init__(self, code: Code, operands: Sequence[Input], names: dict[Expr, str]) -> None:
+        self.code, self.operands, self._names = code, operands, names
+        self.variables: dict[Node, str] = {operand.node: operand.variable for operand in operands}
         self._pointers: dict[Node, str] = {}
         self._bound: set[Expr] = set()
 
     def require(self, conditions: Iterable[str]) -> None:
-        if text := " and ".join(conditions):
-            self.code.add(f"if not ({text}): return MISS")
+        self.code.require(*conditions)
 
     def bind_sizes(self, numbers: Iterable[tuple[str, Size]]) -> None:
         """Give each symbol its value in this call, and check all sizes against them."""
@@ -87,9 +98,10 @@ class PlanWriter:
             if all(symbol in self._bound for symbol in expr.symbols(shape)):
                 self.require([f"{operand.variable}.shape == {_tuple(shape)}"])
                 continue
-            found, names = self.code.assign("shape", f"{operand.variable}.shape"), [self.code.name("n") for _ in shape]
+            found = self.code.assign("shape", f"{operand.variable}.shape")
+            names = [self.code.name(f"size{axis}") for axis in range(len(shape))]
             self.require([f"len({found}) == {len(shape)}"])
-            self.code.add(f"[{', '.join(names)}] = {found}")
+            self.code.unpack(names, found)
             checks += zip(names, shape)
             self._bind(checks)
         assert not checks, "a size follows from no argument"
@@ -99,7 +111,7 @@ class PlanWriter:
             for text, size in checks:
                 unknown = [symbol for symbol in expr.symbols(size) if symbol not in self._bound]
                 if len(unknown) == 1 and (rest := expr.divide(size, unknown[0])) is not None:
-                    self.code.add(f"{unknown[0]} = {text}" + (f" // ({source(rest)} or 1)" if rest != 1 else ""))
+                    self.code.add(text if rest == 1 else f"{text} // ({source(rest)} or 1)", f"{unknown[0]} = {{}}")
                     self._bound.add(unknown[0])
                     if rest == 1:
                         checks.remove((text, size))
@@ -112,7 +124,7 @@ class PlanWriter:
 
     def pointer(self, node: Node) -> str:
         if node not in self._pointers:
-            self._pointers[node] = self.code.assign("pointer", f"{self.variables[node]}.data_ptr()")
+            self._pointers[node] = self.code.assign(f"{self.variables[node]}_ptr", f"{self.variables[node]}.data_ptr()")
         return self._pointers[node]
 
     def check_layout(self, node: Node, found: Layout) -> None:
@@ -121,14 +133,14 @@ class PlanWriter:
         if found.strides == layout.of_buffer(buffer("", node.shape, node.dtype)).strides:
             self.require([f"{variable}.is_contiguous()"] if node.shape else [])
         else:
-            names = [source(stride) if stride in free else self.code.name("s") for stride in found.strides]
-            self.code.add(f"[{', '.join(names)}] = {variable}.stride()")
+            names = [source(stride) if stride in free else self.code.name("step") for stride in found.strides]
+            self.code.unpack(names, f"{variable}.stride()")
             sized = [axis for axis in found.order if node.shape[axis] != 1]
             # The stride of an axis of size 1 is arbitrary. If the axis outside counts through it, that one knows.
             for outer, axis in itertools.pairwise(sized):
                 stride, size = found.strides[axis], node.shape[axis]
                 if stride in free and isinstance(size, Expr) and found.strides[outer] == expr.product(stride, size):
-                    self.code.add(f"if {source(size)} == 1: {names[axis]} = {names[outer]}")
+                    self.code.add(f"{source(size)} == 1", f"if {{}}: {names[axis]} = {names[outer]}")
             self.require(
                 f"({names[axis]} == {source(found.strides[axis])} or {source(node.shape[axis])} <= 1"
                 f" or not {variable}.numel())"
@@ -161,44 +173,50 @@ class PlanWriter:
             )
             if node in chain.written and not is_dense:
                 self.require([f"not {self.code.constant(overlap.overlaps_itself)}({self.variables[node]})"])
-        for place, a in enumerate(chain.written):
+        for position, a in enumerate(chain.written):
             self.require(
                 f"({spans[a]} <= {self.pointer(b)} or {spans[b]} <= {self.pointer(a)} or "
                 f"not {self.code.constant(overlap.overlap)}({self.variables[a]}, {self.variables[b]}))"
                 for b in chain.inputs
-                if b not in chain.written[: place + 1]
+                if b not in chain.written[: position + 1]
             )
 
-    def launch(self, chain: Chain, values: Mapping[Expr, Any], names: dict[Expr, str], device: torch.device) -> None:
+    def launch(self, chain: Chain, values: Mapping[Expr, Any], device: torch.device) -> None:
         """Check the operands' layouts, allocate the outputs into `variables`, and run the kernels."""
         code, functions = self.code, pytorch.device_functions(device)
-        program, kernels = _loaded(chain, [operand.tensor for operand in self.operands], values, names, device)
+        built, kernels = _loaded(chain, [operand.tensor for operand in self.operands], values, self._names, device)
         for node in chain.inputs:
-            self.check_layout(node, program.layouts[node])
-        self.check_overlap(chain, program.layouts)
-        self.require(f"{source(count)} < {INT32_COUNT}" for count in program.narrow)
+            self.check_layout(node, built.layouts[node])
+        self.check_overlap(chain, built.layouts)
+        self.require(f"{source(count)} < {INT32_COUNT}" for count in built.int32_counts)
         if functions.current:
-            with code.block(f"if {code.constant(functions.current)}() != {device.index}"):
-                code.add(f"with {code.constant(torch.cuda.device)}({device.index}): return plan(args, kwargs)")
-        resident = kernels[0][1].resident if kernels else 1
-        for symbol, size in program.chunks.items():
-            code.add(f"{symbol} = {source(expr.substitute(size, {RESIDENT_PROGRAMS: resident}))}")
-        for node in (*chain.outputs, *program.scratch):
-            arguments = [_tuple(node.shape), _tuple(program.layouts[node].strides), code.constant(node.dtype)]
-            self.variables[node] = code.assign("out", f"{code.constant(functions.allocate)}({', '.join(arguments)})")
-        stream = code.assign("stream", f"{code.constant(functions.stream)}({device.index})")
+            with code.block("if {}", f"{code.constant(functions.current)}() != {device.index}"):
+                code.add(f"{code.constant(torch.cuda.device)}({device.index})", "with {}: return plan(args, kwargs)")
+        splits = {symbol: 1 for node in built.scratch for symbol in expr.symbols(node.shape) if symbol.op == "splits"}
+        for kernel, loaded in kernels:
+            splits |= {x: expr.substitute(n, {RESIDENT_PROGRAMS: loaded.resident}) for x, n in kernel.splits.items()}
+        for symbol, size in splits.items():
+            code.add(source(size), f"{symbol} = {{}}")
+        for node in (*chain.outputs, *built.scratch):
+            arguments = [_tuple(node.shape), _tuple(built.layouts[node].strides), code.constant(node.dtype)]
+            self.variables[node] = code.assign(
+                node.name, f"{code.constant(functions.allocate, 'allocate')}({', '.join(arguments)})"
+            )
+        stream = code.assign("stream", f"{code.constant(functions.stream, 'current_stream')}({device.index})")
         for kernel, loaded in kernels:
             given = [parameter.argument for parameter in kernel.parameters]
             texts = [self.pointer(item) if isinstance(item, Node) else source(item) for item in given]
-            leading = ", ".join(map(code.constant, loaded.leading))
+            leading = [repr(x) if x is None or type(x) is bool else code.constant(x, "handle") for x in loaded.leading]
             grid = source(expr.ceil_divide(kernel.programs, kernel.cluster))
-            code.add(f"{code.constant(loaded.run)}({grid}, 1, 1, {stream}, {leading}, {', '.join(texts)})")
+            code.add(f"{code.constant(loaded.run, kernel.name)}({grid}, 1, 1, {stream}, {', '.join(leading + texts)})")
         if chain.written:  # Autograd must learn that tensors which it may have saved have changed.
             written = "".join(f"{self.variables[node]}, " for node in chain.written)
             code.add(f"{code.constant(torch.autograd.graph.increment_version)}(({written}))")
 
     def finish(self, result: str) -> Plan:
-        text = "\n".join(["def plan(args, kwargs):", *self.code.lines, f"    return {result}", ""])
+        self.code.add(result, "return {}")
+        names = {source(x): self.code.name(self._names[x]) for x in sorted(self._bound, key=source) if x in self._names}
+        text = self.code.text("def plan(args, kwargs):", names)
         plan = execute(text, {"MISS": MISS, **expr.NAMESPACE, **self.code.constants})["plan"]
         plan.source = text
         return plan
@@ -209,7 +227,7 @@ def check_operands(chain: Chain, operands: Sequence[Input]) -> None:
     named: dict[str, torch.Tensor] = {}
     written: dict[str, torch.Tensor] = {}
     for operand in operands:
-        name = operand.node.attrs[0]
+        name = operand.node.name
         if operand.tensor.is_neg():
             raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
         (written if operand.node in chain.written else named)[name] = operand.tensor

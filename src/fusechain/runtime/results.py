@@ -8,15 +8,16 @@ from typing import Any
 import torch
 
 from ..graph import expr, tree
-from ..graph.chain import Node, UnsupportedError
 from ..graph.code import Code
+from ..graph.errors import UnsupportedError
 from ..graph.expr import Expr, source
+from ..graph.nodes import Buffer, Detach, Expand, Node, Permute, Reshape, Slice
 
 
 def render(result: Any, variables: Mapping[Node, str], code: Code) -> str:
     def text(item: Any) -> str:
         if isinstance(item, Node):
-            return variables[item] if item.op == "buffer" else text(item.operands[0]) + _view(item, code)
+            return variables[item] if isinstance(item, Buffer) else text(item.operands[0]) + _view(item, code)
         if isinstance(item, Expr):
             return source(item)
         if (found := tree.branch(item)) is None or (tree.is_frozen(item) and tree.is_constant(item)):
@@ -36,10 +37,12 @@ def render(result: Any, variables: Mapping[Node, str], code: Code) -> str:
 
 
 def _view(node: Node, code: Code) -> str:
-    if node.op == "slice":
-        axis, start, step = node.attrs
-        stop = expr.total(start, expr.product(node.shape[axis], step))
-        return f"[{':, ' * axis}{source(start)}:{source(stop)}:{step}]"
-    if node.op in ("detach", "bitcast"):
-        return ".detach()" if node.op == "detach" else f".view({code.constant(node.dtype)})"
-    return f".{node.op}({list(node.attrs if node.op == 'permute' else node.shape)})"
+    match node:
+        case Slice(axis=axis, start=start, step=step):
+            stop = expr.total(start, expr.product(node.shape[axis], step))
+            return f"[{':, ' * axis}{source(start)}:{source(stop)}:{step}]"
+        case Permute():
+            return f".permute({list(node.axes)})"
+        case Reshape() | Expand():
+            return f".{type(node).__name__.lower()}({list(node.shape)})"
+    return ".detach()" if isinstance(node, Detach) else f".view({code.constant(node.dtype)})"

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..graph.chain import Node, UnsupportedError
+from ..graph.errors import UnsupportedError
 from ..graph.expr import source
+from ..graph.nodes import Node
 from ..graph.tree import leaves
 from ..internals import pytorch
 from ..kernel import layout
 from ..tracing.gradient import Saving
 from ..tracing.trace import Trace
 from . import results
-from .autograd import Differentiable
+from .autograd import Differentiable, longest_row
 from .custom_ops import Operator, empty
 from .plan import Plan, PlanWriter, check_operands
 from .runner import Runner
@@ -42,7 +43,7 @@ def direct(traced: Trace, device: torch.device, private: Collection[Node] | None
             writer.check_layout(operand.node, layout.of_tensor(operand.node, operand.tensor, slot))
         _hand_over(writer, traced, tracked)
     else:
-        writer.launch(chain, traced.values, traced.names, device)
+        writer.launch(chain, traced.values, device)
     return Prepared(writer.finish(results.render(traced.result, writer.variables, code)), traced, tracked)
 
 
@@ -65,7 +66,9 @@ def differentiable(traced: Trace, runner: Any, private: Collection[Node] | None 
     wanted = [operand.node for operand in traced.operands if operand.tensor.requires_grad]
     if not (wanted and torch.is_grad_enabled()):
         return None
-    return Differentiable(traced.chain, wanted, Saving.of_trace(traced, private), runner, Operator)
+    return Differentiable(
+        traced.chain, wanted, Saving.of_trace(traced, longest_row(traced.device), private), runner, Operator
+    )
 
 
 def sharded(traced: Trace, call: Callable[..., Any]) -> Prepared:
@@ -79,7 +82,7 @@ def sharded(traced: Trace, call: Callable[..., Any]) -> Prepared:
 
 
 def _checked(traced: Trace) -> PlanWriter:
-    code, writer = traced.code, PlanWriter(traced.code, traced.operands)
+    code, writer = traced.code, PlanWriter(traced.code, traced.operands, traced.names)
     writer.bind_sizes(traced.numbers)
     writer.require(map(source, traced.guards))
     writer.require(f"not {code.constant(is_on)}()" for is_on in (pytorch.is_transformed, torch.jit.is_tracing))
@@ -100,7 +103,7 @@ def _hand_over(writer: PlanWriter, traced: Trace, run: Callable[[Any, Any], Sequ
     chain, code = traced.chain, traced.code
     outputs = [code.name("out") for _ in chain.outputs]
     if chain.stores or outputs:
-        code.add(f"[{', '.join(outputs)}] = {code.constant(run)}({_inputs(traced)}, {list(chain.symbols)})")
+        code.unpack(outputs, f"{code.constant(run)}({_inputs(traced)}, {list(chain.symbols)})")
     writer.variables |= dict(zip(chain.outputs, outputs))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from ..kernel.launch import driver
 from ..tracing.arguments import Input
 from ..tracing.trace import RESERVED
 from .plan import MISS, Plan, Plans, PlanWriter, check_operands
+
+_log = logging.getLogger(__name__)
 
 
 class Runner:
@@ -33,21 +36,23 @@ class Runner:
         chain, code, device = self.chain, Code(RESERVED), tensors[0].device
         if driver.target_of(device) is None:
             raise RuntimeError(f"the chain {chain.name} runs on a GPU, but its tensors are on {device}")
+        if _log.isEnabledFor(logging.INFO):
+            _log.info("planning %s: %s", chain.name, self._plans.why_missed(tensors, values))
         known = dict(zip(chain.symbols, values))
         for node, tensor in zip(chain.inputs, tensors, strict=True):
             if (tensor.shape, tensor.dtype) != (shape := expr.substitute(node.shape, known), node.dtype):
                 raise ValueError(
-                    f"{node.attrs[0]} is {tensor.dtype} {list(tensor.shape)}, but must be {node.dtype} {list(shape)}"
+                    f"{node.name} is {tensor.dtype} {list(tensor.shape)}, but must be {node.dtype} {list(shape)}"
                 )
-        operands = [Input(code.name("tensor"), tensor, node) for tensor, node in zip(tensors, chain.inputs)]
+        operands = [Input(code.name(node.name), tensor, node) for tensor, node in zip(tensors, chain.inputs)]
         check_operands(chain, operands)
-        writer = PlanWriter(code, operands)
-        code.add(f"[{', '.join(operand.variable for operand in operands)}] = args")
+        writer = PlanWriter(code, operands, self.names)
+        code.unpack([operand.variable for operand in operands], "args")
         for operand in operands:
             dtype, name = code.constant(operand.node.dtype), operand.variable
             writer.require([f"{name}.dtype is {dtype}", f"{name}.device == {code.constant(device)}"])
-        writer.bind_sizes((f"kwargs[{place}]", symbol) for place, symbol in enumerate(chain.symbols))
-        writer.launch(chain, known, self.names, device)
+        writer.bind_sizes((f"kwargs[{position}]", symbol) for position, symbol in enumerate(chain.symbols))
+        writer.launch(chain, known, device)
         plan = writer.finish(f"({''.join(f'{writer.variables[node]}, ' for node in chain.outputs)})")
         self._plans.promote(plan)
         return plan

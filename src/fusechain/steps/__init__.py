@@ -1,20 +1,6 @@
-"""The vocabulary. Importing a family registers its steps and their PyTorch spellings."""
+"""The vocabulary. Importing a family registers its steps, and the PyTorch functions that decompose into them."""
 
-from . import activations, arithmetic, casts, complex_numbers, factories, indexing, quantization, reductions, views
-from .step import DECOMPOSITIONS, STEPS, Decomposition, Step
+from . import activations, complex_numbers, factories, indexing, norms, quantization  # noqa: F401
+from .registry import DECOMPOSITIONS, Decomposition, gradients
 
-__all__ = [
-    "DECOMPOSITIONS",
-    "STEPS",
-    "Decomposition",
-    "Step",
-    "activations",
-    "arithmetic",
-    "casts",
-    "complex_numbers",
-    "factories",
-    "indexing",
-    "quantization",
-    "reductions",
-    "views",
-]
+__all__ = ["DECOMPOSITIONS", "Decomposition", "gradients"]

@@ -5,31 +5,49 @@ from __future__ import annotations
 import functools
 import math
 
-from ..graph.chain import Node, UnsupportedError
-from .arithmetic import absolute, add, clamp_min, div, fma, greater, greater_equal, less, minimum, mul, neg, sub, where
-from .casts import rounded
-from .step import Step, decomposes, static
+import torch.nn.functional as F
 
-exp: Step = Step("exp", "libdevice.exp({0})", lambda g, y, x: (mul(g, y),))
-exp2: Step = Step("exp2", "libdevice.exp2({0})", lambda g, y, x: (mul(mul(g, y), math.log(2)),))
-log2: Step = Step("log2", "libdevice.log2({0})", lambda g, y, x: (div(g, mul(x, math.log(2))),))
-log1p: Step = Step("log1p", "libdevice.log1p({0})", lambda g, y, x: (div(g, add(x, 1)),))
-sin: Step = Step("sin", "libdevice.sin({0})", lambda g, y, x: (mul(g, cos(x)),))
-cos: Step = Step("cos", "libdevice.cos({0})", lambda g, y, x: (neg(mul(g, sin(x))),))
-tanh: Step = Step("tanh", "libdevice.tanh({0})", lambda g, y, x: (mul(g, fma(neg(y), y, 1)),))
-erf: Step = Step(
-    "erf", "libdevice.erf({0})", lambda g, y, x: (mul(g, mul(exp(neg(mul(x, x))), 2 / math.sqrt(math.pi))),)
+from ..graph import sizes
+from ..graph.errors import UnsupportedError
+from ..graph.nodes import Node, Step
+from .arithmetic import (
+    absolute,
+    add,
+    clamp_min,
+    div,
+    fma,
+    greater,
+    greater_equal,
+    less,
+    libdevice_step,
+    minimum,
+    mul,
+    neg,
+    sub,
+    where,
 )
-sigmoid: Step = Step("sigmoid", "sigmoid({0}, {native})", lambda g, y, x: (mul(g, mul(y, sub(1, y))),))
+from .casts import as_eager
+from .registry import axis_of, decomposes, static
+from .views import split
+
+exp: Step = libdevice_step("exp", lambda g, y, x: (mul(g, y),))
+exp2: Step = libdevice_step("exp2", lambda g, y, x: (mul(mul(g, y), math.log(2)),))
+log2: Step = libdevice_step("log2", lambda g, y, x: (div(g, mul(x, math.log(2))),))
+log1p: Step = libdevice_step("log1p", lambda g, y, x: (div(g, add(x, 1)),))
+sin: Step = libdevice_step("sin", lambda g, y, x: (mul(g, cos(x)),))
+cos: Step = libdevice_step("cos", lambda g, y, x: (neg(mul(g, sin(x))),))
+tanh: Step = libdevice_step("tanh", lambda g, y, x: (mul(g, fma(neg(y), y, 1)),))
+erf: Step = libdevice_step("erf", lambda g, y, x: (mul(g, mul(exp(neg(mul(x, x))), 2 / math.sqrt(math.pi))),))
+sigmoid: Step = Step("sigmoid", "device.sigmoid({0}, {native})", lambda g, y, x: (mul(g, mul(y, sub(1, y))),))
 relu: Step = Step("relu", clamp_min.triton, lambda g, y, x, zero: (where(greater(x, 0), g, 0), None))
 
 for _step in (exp, exp2, log2, log1p, sin, cos, tanh, erf, sigmoid):
-    decomposes(_step.name)(functools.partial(rounded, _step, floating=True))
+    decomposes(_step.name)(functools.partial(as_eager, _step, floating=True))
 
-decomposes("relu")(lambda x: rounded(relu, x, 0))
-decomposes("silu")(lambda x: rounded(lambda x: mul(x, sigmoid(x)), x))
+decomposes("relu")(lambda x: as_eager(relu, x, 0))
+decomposes("silu")(lambda x: as_eager(lambda x: mul(x, sigmoid(x)), x))
 decomposes("leaky_relu")(
-    lambda x, negative_slope=0.01: rounded(lambda x: where(greater(x, 0), x, mul(x, negative_slope)), x)
+    lambda x, negative_slope=0.01: as_eager(lambda x: where(greater(x, 0), x, mul(x, negative_slope)), x)
 )
 
 
@@ -44,7 +62,7 @@ def _gelu(x: Node, approximate: str = "none") -> Node:
 
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', but is {approximate!r}")
-    return rounded(exact if approximate == "none" else by_tanh, x)
+    return as_eager(exact if approximate == "none" else by_tanh, x)
 
 
 @decomposes("softplus")
@@ -54,7 +72,7 @@ def _softplus(x: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
         # The inner where keeps an overflow in the unused branch out of the gradient.
         return where(linear, x, div(log1p(exp(where(linear, 0, mul(x, beta)))), beta))
 
-    return rounded(formula, x)
+    return as_eager(formula, x)
 
 
 def _relu6(x: Node) -> Node:
@@ -66,11 +84,18 @@ def _expm1(x: Node) -> Node:
     return where(less(absolute(x), 1), mul(tanh(mul(x, 0.5)), add(exp(x), 1)), sub(exp(x), 1))
 
 
-decomposes("expm1")(lambda x: rounded(_expm1, x, floating=True))
-decomposes("relu6")(lambda x: rounded(_relu6, x))
-decomposes("hardswish")(lambda x: rounded(lambda x: mul(mul(x, _relu6(add(x, 3))), 1 / 6), x))
-decomposes("mish")(lambda x: rounded(lambda x: mul(x, tanh(_softplus(x))), x))
-decomposes("logsigmoid")(lambda x: rounded(lambda x: sub(minimum(x, 0), log1p(exp(neg(absolute(x))))), x))
+decomposes("expm1")(lambda x: as_eager(_expm1, x, floating=True))
+decomposes("relu6")(lambda x: as_eager(_relu6, x))
+decomposes("hardswish")(lambda x: as_eager(lambda x: mul(mul(x, _relu6(add(x, 3))), 1 / 6), x))
+decomposes("mish")(lambda x: as_eager(lambda x: mul(x, tanh(_softplus(x))), x))
+decomposes("logsigmoid")(lambda x: as_eager(lambda x: sub(minimum(x, 0), log1p(exp(neg(absolute(x))))), x))
+
+
+@decomposes("F.glu", probe=lambda x, dim=-1: F.silu(x))
+def _glu(x: Node, dim: int = -1) -> Node:
+    if (size := sizes.current().pin(x.shape[axis_of(dim, x.ndim)])) % 2:
+        raise RuntimeError(f"glu halves axis {static(dim)}, but its size is {size}")
+    return as_eager(lambda a, b: mul(a, sigmoid(b)), *split(x, [size // 2] * 2, dim))
 
 
 @decomposes("F.dropout", kind="maybe view")

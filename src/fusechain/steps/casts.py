@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from ..graph import expr
-from ..graph.chain import Node, UnsupportedError, rewrite, topological
+from ..graph.chain import rewrite, topological
+from ..graph.errors import UnsupportedError
 from ..graph.expr import Expr
-from .step import Operand, Step, decomposes, number
+from ..graph.nodes import Cat, Constant, Copy, Gather, Node, Operand, Step, View, detach, number
+from .registry import decomposes, gradients
 
 # Kernels hold these as raw bytes, since not every GPU has them. With each, the name of its functions in `device`.
 BYTE_FLOATS = {
@@ -36,30 +38,30 @@ def _pass_gradient(g: Node, y: Node, x: Node) -> tuple[Node]:
 
 
 convert = Step("cast", "{0}.to({dtype})", _pass_gradient)
-round_pairs = Step("round_pairs", "round_pairs({0}, {dtype})")
+round_pairs = Step("round_pairs", "device.round_pairs({0}, {dtype})")
 nonzero = Step("nonzero", "{0} != 0")
 bitcast = Step("bitcast", "{0}.to({dtype}, bitcast=True)")
 decode = {
-    dtype: Step(f"from_{name}", f"from_{name}({{0}}, {{native}})", _pass_gradient)
+    dtype: Step(f"from_{name}", f"device.from_{name}({{0}}, {{native}})", _pass_gradient)
     for dtype, name in BYTE_FLOATS.items()
 }
 encode = {
-    dtype: Step(f"to_{name}", f"to_{name}({{0}}, {{native}})", _pass_gradient)
+    dtype: Step(f"to_{name}", f"device.to_{name}({{0}}, {{native}})", _pass_gradient)
     for dtype, name in BYTE_FLOATS.items()
     if name != "e8m0"
 }
 _nan_from = Step("nan_from", 'tl.where(tl.abs({0}) > {1}, float("nan"), {0})', lambda g, *_: (g, None))
-_to_e5m2_or_inf = Step("to_e5m2_or_inf", "to_e5m2_or_inf({0})", _pass_gradient)
-copy = Step("copy", None, lambda g, *_: (g,))
-detach = Step("detach")
+_to_e5m2_or_inf = Step("to_e5m2_or_inf", "device.to_e5m2_or_inf({0})", _pass_gradient)
+complex_pair = Step("complex", "")  # A complex value is a pair of real ones, so no kernel ever sees this.
+gradients.register(Copy, lambda y, g: (g,))
 
 
 def cast(node: Node, dtype: torch.dtype) -> Node:
     if node.dtype == dtype:
         return node
-    if node.op == "number" and not isinstance(node.attrs[0], Expr) and dtype not in BYTE_FLOATS:
-        value = torch.tensor(node.attrs[0], dtype=node.dtype, device="cpu").to(dtype).item()
-        return replace(node, dtype=dtype, attrs=(value, *node.attrs[1:]))
+    if isinstance(node, Constant) and not isinstance(node.value, Expr) and dtype not in BYTE_FLOATS:
+        value = torch.tensor(node.value, dtype=node.dtype, device="cpu").to(dtype).item()
+        return replace(node, dtype=dtype, value=value)
     if node.dtype in decode:
         return cast(decode[node.dtype](node, dtype=torch.float32), dtype)
     if dtype in encode:
@@ -118,11 +120,24 @@ def as_node(operand: Operand, dtype: torch.dtype) -> Node:
     return cast(operand if isinstance(operand, Node) else number(operand, wide(dtype)), dtype)
 
 
+def complex_parts(z: Operand, dtype: torch.dtype) -> tuple[Node, Node]:
+    """The real and imaginary parts, in `dtype`."""
+    if not isinstance(z, Node) or not z.dtype.is_complex:
+        return as_node(z, dtype), as_node(0, dtype)
+    if complex_pair.made(z):
+        return cast(z.operands[0], dtype), cast(z.operands[1], dtype)
+    if not isinstance(z, View | Cat | Gather | Copy):
+        raise UnsupportedError("this operation on complex numbers")
+    pairs = [complex_parts(x, dtype) if x.dtype.is_complex else (x, x) for x in z.operands]
+    real, imag = (replace(z, operands=operands, dtype=dtype) for operands in zip(*pairs))
+    return real, imag
+
+
 def placed(constant: Node, on_host: bool) -> Node:
     """Note in a constant's numbers whether eager PyTorch holds it on the host. Python numbers have no such note."""
 
     def note(old: Node, node: Node) -> Node:
-        return replace(node, attrs=(node.attrs[0], on_host)) if node.op == "number" else node
+        return replace(node, on_host=on_host) if isinstance(node, Constant) else node
 
     return rewrite(topological([constant]), note)[constant]
 
@@ -132,10 +147,10 @@ def is_host_scalar(operand: Operand) -> bool:
     if not isinstance(operand, Node) or operand.ndim:
         return False
     sources = [node for node in topological([operand]) if not node.operands]
-    return {note for node in sources for note in (node.attrs[1:] if node.op == "number" else [False])} == {True}
+    return {node.on_host if isinstance(node, Constant) else False for node in sources} - {None} == {True}
 
 
-def rounded(formula: Callable[..., Node], *operands: Operand, floating: bool = False) -> Node:
+def as_eager(formula: Callable[..., Node], *operands: Operand, floating: bool = False) -> Node:
     """One eager operation: promote the operands, compute in the wide dtype, round once.
 
     Numbers and scalars on the host aren't rounded first.
@@ -179,7 +194,7 @@ for _name in ("float", "double", "half", "bfloat16", "int", "long", "short", "bo
 def clone(x: Node, *, memory_format: torch.memory_format = torch.preserve_format) -> Node:
     if memory_format not in (torch.preserve_format, torch.contiguous_format):
         raise UnsupportedError(f"the memory format {memory_format}")
-    return Node(copy.name, (x,), x.shape, x.dtype, (memory_format == torch.contiguous_format,))
+    return Copy((x,), x.shape, x.dtype, memory_format == torch.contiguous_format)
 
 
 decomposes("Tensor.contiguous", kind="maybe view")(functools.partial(clone, memory_format=torch.contiguous_format))

@@ -21,32 +21,30 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _join(a: tl.tensor, b: tl.tensor, op: tl.constexpr) -> tl.tensor:
-    return a + b if op == "sum" else maximum(a, b) if op == "amax" else minimum(a, b)
+def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a + b
 
 
 @triton.jit
-def _along(x: tl.tensor, axis: tl.constexpr, op: tl.constexpr) -> tl.tensor:
-    return (
-        tl.sum(x, axis) if op == "sum" else tl.reduce(x, axis, maximum) if op == "amax" else tl.reduce(x, axis, minimum)
-    )
+def by_warps(x: tl.tensor, warps: tl.constexpr, per_warp: tl.constexpr) -> tl.tensor:
+    """A tile that lies in `warps` warps, in runs of `per_warp`, with the warp as the middle of three sides."""
+    return tl.reshape(x, [x.numel // (warps * per_warp), warps, per_warp])
 
 
 @triton.jit
-def reduce_tile(x: tl.tensor, op: tl.constexpr, warps: tl.constexpr, per_warp: tl.constexpr) -> tl.tensor:
-    """Reduce a tile that is dealt to `warps` warps in runs of `per_warp`.
+def join_warps(parts: tl.tensor, join: tl.constexpr) -> tl.tensor:
+    """Fold one value from each warp.
 
-    A split needs both values in one thread, so each thread fetches all the warps' results after one barrier.
+    A split needs both values in one thread, so each thread fetches all the warps' values after one barrier.
     `tl.reduce` would take two barriers, and shuffles between them.
     """
-    runs = tl.reshape(x, [x.numel // (warps * per_warp), warps, per_warp])
-    parts = _along(_along(runs, 0, op), 1, op)
+    warps: tl.constexpr = parts.numel
     for level in tl.static_range(1, 5):
         if warps >> level > 1:
             even, odd = tl.split(tl.reshape(parts, [warps >> level, 2]))
-            parts = _join(even, odd, op)
+            parts = join(even, odd)
     last, other = tl.split(parts)
-    return _join(last, other, op)
+    return join(last, other)
 
 
 # Two mailboxes of 72 bytes in shared memory: eight slots, then a barrier that counts the bytes that arrive. They are
@@ -72,17 +70,17 @@ mad.lo.u32 a, $2, 8, box; ld.shared.b64 $0, [a];}""")
 
 @triton.jit
 def join_cluster() -> None:
-    """Call this once, at the top of a kernel that uses `reduce_cluster`."""
+    """Call this once, at the top of a kernel that uses `from_cluster`."""
     tl.inline_asm_elementwise(_OPEN_MAILBOXES, "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
-def reduce_cluster(x: tl.tensor, op: tl.constexpr, programs: tl.constexpr) -> tl.tensor:
-    """Reduce a scalar across a cluster of up to 8 `programs`, which the GPU runs together."""
+def from_cluster(x: tl.tensor, programs: tl.constexpr, identity: tl.constexpr) -> tl.tensor:
+    """A scalar from each of a cluster's `programs`, padded to 8 with `identity`, or else with the last."""
     ranks, wide = tl.arange(0, 8), x.to(tl.float64 if x.dtype.is_floating() else tl.int64)
     operands = wide, tl.minimum(ranks, programs - 1), tl.full([], programs, tl.int32)
     parts = tl.inline_asm_elementwise(_EXCHANGE, "=l,l,r,r", operands, wide.dtype, False, 1).to(x.dtype)
-    return _along(tl.where(ranks < programs, parts, 0) if op == "sum" else parts, 0, op)
+    return parts if identity is None else tl.where(ranks < programs, parts, identity)
 
 
 @triton.jit
@@ -106,7 +104,7 @@ def prefetch(start: tl.tensor, length: tl.constexpr, is_there: tl.tensor) -> Non
 
 @triton.jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Correctly rounded, which Triton's ``/`` is only in fp64."""
+    """Correctly as_eager, which Triton's ``/`` is only in fp64."""
     if (a * b).dtype == tl.float64:
         return a / b
     else:

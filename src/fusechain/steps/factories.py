@@ -8,21 +8,18 @@ from typing import Any
 import torch
 
 from ..graph import expr, sizes
-from ..graph.chain import Node, UnsupportedError
+from ..graph.errors import UnsupportedError
+from ..graph.nodes import Empty, Node, expand, iota
 from .arithmetic import add, mul
 from .casts import as_node, cast, clone, placed, result_type
-from .step import Step, decomposes, expand, traceable, varargs
+from .registry import decomposes, traceable, varargs
 from .views import stack
-
-for _name in ("buffer", "number", "iota"):
-    Step(_name)
-empty = Step("empty")
 
 
 def _full(size: Any, fill_value: Any, *, dtype: torch.dtype | None = None, on_host: bool = False) -> Node:
     shape, dtype = tuple(size), dtype or result_type(fill_value)
     if fill_value is None:
-        return Node(empty.name, (), shape, dtype)
+        return Empty((), shape, dtype)
     value = as_node(fill_value, dtype)
     if not isinstance(fill_value, Node):
         value = placed(value, on_host and torch.get_default_device().type == "cpu")
@@ -34,7 +31,7 @@ def _full_like(x: Node, fill_value: Any, *, dtype: Any = None, memory_format: An
     return result if memory_format in (None, torch.preserve_format) else clone(result, memory_format=memory_format)
 
 
-def _spell_constant(name: str, value: int | None) -> None:
+def _decompose_constant(name: str, value: int | None) -> None:
     @decomposes(f"torch.{name}")
     def make(*args: Any, size: Any = None, dtype: torch.dtype | None = None, on_host: bool = False) -> Node:
         return _full(varargs(args or [size]), value, dtype=dtype or torch.get_default_dtype(), on_host=on_host)
@@ -45,9 +42,9 @@ def _spell_constant(name: str, value: int | None) -> None:
     decomposes(f"{name}_like", kind="factory")(functools.partial(_full_like, fill_value=value))
 
 
-_spell_constant("empty", None)
-_spell_constant("zeros", 0)
-_spell_constant("ones", 1)
+_decompose_constant("empty", None)
+_decompose_constant("zeros", 0)
+_decompose_constant("ones", 1)
 decomposes("full", probe=False)(_full)
 decomposes("new_full", kind="factory", probe=False)(
     lambda x, size, fill_value, *, dtype=None: _full(size, fill_value, dtype=dtype or x.dtype)
@@ -89,6 +86,6 @@ def _arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: torch.dtyp
     count = expr.ceil_divide(expr.apply("sub", stop, start), known.read(step))
     if not known.holds("le", 0, count):
         raise RuntimeError(f"the range from {known.hint(start)} to {known.hint(stop)} runs backwards")
-    index = Node("iota", (), (count,), torch.int64, (0,))
+    index: Node = iota((count,), 0)
     index = index if (start, step) == (0, 1) else add(mul(index, step), start)
     return cast(index, dtype or torch.int64)

@@ -1,6 +1,6 @@
 """Subscripts: slices, table look-ups and indexed writes. An index out of range never touches memory.
 
-In PyTorch's spellings it stops the kernel with an assertion. In `look_up` it reads NaN, and `write_slots` skips it.
+In PyTorch's functions it stops the kernel with an assertion. In `look_up` it reads NaN, and `write_slots` skips it.
 """
 
 from __future__ import annotations
@@ -13,32 +13,28 @@ import torch
 from torch import Tensor
 
 from ..graph import expr, sizes
-from ..graph.chain import Node, Store, UnsupportedError
+from ..graph.chain import Store
+from ..graph.errors import UnsupportedError
 from ..graph.expr import Size
+from ..graph.nodes import Gather, Node, iota, reshape
 from .arithmetic import add, assign, equal, less, where
 from .casts import cast
-from .reductions import reduce, total
-from .step import Step, axis_of, decomposes, static, traceable, with_size
-from .views import axis_size, narrow, reshape, select, unsqueeze
+from .reductions import total
+from .registry import axis_of, decomposes, gradients, static, traceable, with_size
+from .views import axis_size, narrow, select, unsqueeze
 
 TABLE_GRADIENT = "an indexed table has no gradient under fuse: detach it, or index it outside the fused function"
 
 
-def _take_gradient(g: Node, y: Node, table: Node, index: Node) -> tuple[Node, None]:
+@gradients.register(Gather)
+def _gather_gradient(y: Gather, g: Node) -> tuple[Node, None]:
     """A masked sum for each of the table's rows, which suits only a few of them."""
-    if not y.attrs[1]:
+    if not y.is_learned:
         raise UnsupportedError(TABLE_GRADIENT)
-    shape = (*index.shape, *table.shape)
-    row = Node("iota", (), shape, torch.int64, (index.ndim,))
-    chosen = equal(row, reshape(index, index.shape + (1,) * table.ndim))
+    table, index = y.operands
+    chosen = equal(iota((*index.shape, *table.shape), index.ndim), reshape(index, index.shape + (1,) * table.ndim))
     spread = where(chosen, reshape(g, (*index.shape, 1, *table.shape[1:])), 0)
-    return reshape(reduce(total, spread, range(index.ndim)), table.shape), None
-
-
-Step("take", None, _take_gradient)
-# What is left of a reshape when no split of an axis avoids dividing the index.
-Step("quotient", "{0} // {1}")
-Step("remainder", "{0} % {1}")
+    return reshape(total(spread, range(index.ndim)), table.shape), None
 
 
 def take(table: Node, axis: int, index: Node, *, learned: bool = False, asserted: bool = True) -> Node:
@@ -48,7 +44,7 @@ def take(table: Node, axis: int, index: Node, *, learned: bool = False, asserted
     if not table.ndim:
         raise UnsupportedError("an index into a tensor that has no axes")
     shape = with_size(table.shape, axis, *index.shape)
-    return Node("take", (table, cast(index, torch.int64)), shape, table.dtype, (axis, learned, asserted))
+    return Gather((table, cast(index, torch.int64)), shape, table.dtype, axis, learned, asserted)
 
 
 def _bound(value: Size | None, size: Size, default: Size) -> Size:

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph.chain import Node, UnsupportedError
+from ..graph.errors import UnsupportedError
+from ..graph.nodes import Node, RefuseGradient, Step
 from .arithmetic import clamp, rint
 from .casts import cast, convert, encode
-from .step import Step, decomposes, traceable
+from .registry import decomposes, gradients, traceable
 
 NO_GRADIENT = "a quantised result has no gradient: detach it, or call the operation without quant="
 
-shared_divide = Step("scaled", "divide_by_shared({0}, {1})")
-bound_divide = Step("normalized", "divide_by_bound({0}, {1})")
-to_e2m1 = Step("to_e2m1", "to_e2m1({0}, {1})")
+shared_divide = Step("scaled", "device.divide_by_shared({0}, {1})")
+bound_divide = Step("normalized", "device.divide_by_bound({0}, {1})")
+to_e2m1 = Step("to_e2m1", "device.to_e2m1({0}, {1})")
 
 
 def largest(dtype: torch.dtype) -> float:
@@ -47,7 +48,7 @@ def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
 def _saturate(x: Node, dtype: torch.dtype) -> Node:
     if dtype in encode:
         return encode[dtype](x, dtype=dtype)
-    clamped = x if x.op == bound_divide.name else clamp(x, -largest(dtype), largest(dtype))
+    clamped = x if bound_divide.made(x) else clamp(x, -largest(dtype), largest(dtype))
     return cast(clamped, dtype) if dtype.is_floating_point else convert(rint(clamped), dtype=dtype)
 
 
@@ -94,9 +95,9 @@ def refuse_gradient(value: Tensor, source: Tensor) -> Tensor:
     return _RefuseGradient.apply(value, source)
 
 
-def _refuse(*nodes: Node) -> Any:
+@gradients.register(RefuseGradient)
+def _refuse(y: Node, g: Node) -> Any:
     raise UnsupportedError(NO_GRADIENT)
 
 
-_refusal = Step("refuse_gradient", None, _refuse)
-decomposes(refuse_gradient)(lambda value, source: Node(_refusal.name, (value, source), value.shape, value.dtype))
+decomposes(refuse_gradient)(lambda value, source: RefuseGradient((value, source), value.shape, value.dtype))

@@ -1,4 +1,4 @@
-"""Steps that only move data. Kernels turn them into index arithmetic on loads and stores."""
+"""Nodes that only move data. Kernels turn them into index arithmetic on loads and stores."""
 
 from __future__ import annotations
 
@@ -11,42 +11,28 @@ import torch
 import torch.nn.functional as F
 
 from ..graph import expr, sizes
-from ..graph.chain import Node, Shape, UnsupportedError
-from ..graph.expr import Size
+from ..graph.errors import UnsupportedError
+from ..graph.expr import Shape, Size
+from ..graph.nodes import Cat, Expand, Node, Permute, Reshape, Slice, Step, View, expand, iota, number, reshape
+from ..graph.sizes import broadcast_shapes
 from ..internals import pytorch
-from .activations import sigmoid
-from .arithmetic import equal, mul, where
-from .casts import as_node, bitcast, cast, rounded
-from .reductions import reduce, total
-from .step import (
-    Step,
-    axis_of,
-    broadcast_shapes,
-    decomposes,
-    elements,
-    expand,
-    number,
-    static,
-    traceable,
-    varargs,
-    with_size,
-)
+from .arithmetic import equal, multiply, where
+from .casts import as_node, bitcast, cast
+from .reductions import total
+from .registry import axis_of, decomposes, elements, gradients, static, traceable, varargs, with_size
 
-VIEWS = ("reshape", "permute", "slice", "expand", "detach")
-
-
-def reshape(x: Node, shape: Shape) -> Node:
-    return x if shape == x.shape else Node("reshape", (x,), shape, x.dtype)
+# What is left of a reshape when no split of an axis avoids dividing the index.
+quotient_step, remainder_step = Step("quotient", "{0} // {1}"), Step("remainder", "{0} % {1}")
 
 
 def permute(x: Node, axes: Sequence[int]) -> Node:
-    return Node("permute", (x,), tuple(x.shape[axis] for axis in axes), x.dtype, tuple(axes))
+    return Permute((x,), tuple(x.shape[axis] for axis in axes), x.dtype, tuple(axes))
 
 
 def narrow(x: Node, axis: int, start: Size, length: Size, step: int = 1) -> Node:
     if length == x.shape[axis]:
         return x
-    return Node("slice", (x,), with_size(x.shape, axis, length), x.dtype, (axis, start, step))
+    return Slice((x,), with_size(x.shape, axis, length), x.dtype, axis, start, step)
 
 
 def select(x: Node, axis: int, index: Size) -> Node:
@@ -56,19 +42,19 @@ def select(x: Node, axis: int, index: Size) -> Node:
 def cat(parts: Sequence[Node], axis: int, size: Size | None = None) -> Node:
     size = expr.total(*(part.shape[axis] for part in parts)) if size is None else size
     kept = tuple(part for part in parts if part.shape[axis] != 0) or (parts[0],)
-    return Node("cat", kept, with_size(parts[0].shape, axis, size), parts[0].dtype, (axis,))
+    return Cat(kept, with_size(parts[0].shape, axis, size), parts[0].dtype, axis)
 
 
 def write_through(view: Node, whole: Node, value: Node) -> Node:
     """`whole`, with `value` in the part that the view step `view` picks from it."""
-    if view.op == "permute":
-        return permute(value, sorted(range(view.ndim), key=view.attrs.__getitem__))
-    if view.op == "expand":
+    if isinstance(view, Permute):
+        return permute(value, sorted(range(view.ndim), key=view.axes.__getitem__))
+    if isinstance(view, Expand):
         raise RuntimeError("can't write to an expanded tensor: its elements share memory")
-    if view.op != "slice":
+    if not isinstance(view, Slice):
         return reshape(value, whole.shape)
-    axis, start, step = view.attrs
-    size, length = whole.shape[axis], view.shape[axis]
+    axis, step = view.axis, view.step
+    start, size, length = tuple[Any, ...]([view.start, whole.shape[axis], view.shape[axis]])  # Static if it has a step.
     if step > 1 and length != 0:
         # See the span as `length` groups of `step` values, and replace one value in each.
         first = start - start % step
@@ -90,27 +76,19 @@ def zeros(shape: Shape, dtype: torch.dtype) -> Node:
     return expand(cast(number(0, torch.float32), dtype), shape)
 
 
-def _view_gradient(g: Node, y: Node, x: Node) -> tuple[Node]:
-    if y.op == "slice" and y.shape[axis := y.attrs[0]] == 1 and isinstance(size := x.shape[axis], int) and size > 16:
+@gradients.register(View)
+def _view_gradient(y: View, g: Node) -> tuple[Node]:
+    (x,) = y.operands
+    if isinstance(y, Expand):
+        new = y.ndim - x.ndim
+        return (reshape(total(g, [a for a in range(y.ndim) if a < new or x.shape[a - new] == 1]), x.shape),)
+    if isinstance(y, Slice) and y.shape[y.axis] == 1 and isinstance(size := x.shape[y.axis], int) and size > 16:
         # Cutting a long axis around single columns would multiply the kernel's pieces.
-        return (where(equal(Node("iota", (), x.shape, torch.int64, (axis,)), y.attrs[1]), g, 0),)
+        return (where(equal(iota(x.shape, y.axis), y.start), g, 0),)
     return (write_through(y, zeros(x.shape, g.dtype), g),)
 
 
-def _expand_gradient(g: Node, y: Node, x: Node) -> tuple[Node]:
-    new = y.ndim - x.ndim
-    return (reshape(reduce(total, g, [a for a in range(y.ndim) if a < new or x.shape[a - new] == 1]), x.shape),)
-
-
-def _cat_gradient(g: Node, y: Node, *parts: Node) -> list[Node]:
-    (axis,) = y.attrs
-    return list(_split(g, axis, [part.shape[axis] for part in parts]))
-
-
-for _name in ("reshape", "permute", "slice"):
-    Step(_name, None, _view_gradient)
-Step("expand", None, _expand_gradient)
-Step("cat", None, _cat_gradient)
+gradients.register(Cat, lambda y, g: _runs(g, y.axis, [part.shape[y.axis] for part in y.operands]))
 
 
 def _fit(old: Shape, wanted: Shape) -> Shape:
@@ -153,7 +131,7 @@ def _fit(old: Shape, wanted: Shape) -> Shape:
 def _view(x: Node, *args: Any, **kwargs: Any) -> Node:
     shape = varargs([*args, *kwargs.values()])
     if not (shape and isinstance(shape[0], torch.dtype)):
-        return Node("reshape", (x,), _fit(x.shape, shape), x.dtype)
+        return Reshape((x,), _fit(x.shape, shape), x.dtype)
     if shape[0].itemsize != x.dtype.itemsize or shape[0].is_complex or torch.bool in (shape[0], x.dtype):
         raise UnsupportedError(f"a view of {x.dtype} as {shape[0]}")
     return x if shape[0] == x.dtype else bitcast(x, dtype=shape[0])
@@ -180,6 +158,13 @@ def _unflatten(x: Node, dim: int, sizes: Sequence[Size]) -> Node:
 def unsqueeze(x: Node, dim: int) -> Node:
     axis = axis_of(dim, x.ndim + 1)
     return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+@decomposes("outer")
+def _outer(x: Node, vec2: Node) -> Node:
+    if x.ndim != 1 or vec2.ndim != 1:
+        raise RuntimeError(f"outer needs two tensors of one axis, but got {x.ndim} and {vec2.ndim} axes")
+    return multiply(unsqueeze(x, 1), vec2)
 
 
 @decomposes("squeeze", kind="view")
@@ -250,13 +235,13 @@ def axis_size(x: Node, axis: int) -> Size:
     return known.pin(size) if coefficient != 1 or known.widths.intersection(atoms) else size
 
 
-def _split(x: Node, axis: int, lengths: Sequence[Size]) -> tuple[Node, ...]:
+def _runs(x: Node, axis: int, lengths: Sequence[Size]) -> tuple[Node, ...]:
     starts = expr.boundaries(lengths)
     return tuple(narrow(x, axis, start, length) for start, length in zip(starts, lengths))
 
 
 @decomposes("split", kind="view")
-def _split_by(x: Node, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None) -> tuple[Node, ...]:
+def split(x: Node, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None) -> tuple[Node, ...]:
     known, axis = sizes.current(), axis_of(dim, x.ndim)
     lengths, size = split_size if split_size_or_sections is None else split_size_or_sections, axis_size(x, axis)
     if not isinstance(lengths, list | tuple):
@@ -266,10 +251,10 @@ def _split_by(x: Node, split_size_or_sections: Any = None, dim: int = 0, *, spli
         raise RuntimeError(f"lengths {list(known.hint(tuple(lengths)))} don't split a size of {known.hint(size)}")
     if isinstance(joined := expr.total(*lengths), expr.Expr) and not isinstance(size, int):
         known.unify(size, joined)  # A cat of the runs then has the rows of `x` again.
-    return _split(x, axis, [known.read(length) for length in lengths] if isinstance(size, int) else lengths)
+    return _runs(x, axis, [known.read(length) for length in lengths] if isinstance(size, int) else lengths)
 
 
-decomposes("split_with_sizes", kind="view")(lambda x, split_sizes, dim=0: _split_by(x, split_sizes, dim))
+decomposes("split_with_sizes", kind="view")(lambda x, split_sizes, dim=0: split(x, split_sizes, dim))
 
 
 @decomposes("chunk", kind="view")
@@ -277,15 +262,8 @@ def _chunk(x: Node, chunks: int, dim: int = 0) -> tuple[Node, ...]:
     known, axis, chunks = sizes.current(), axis_of(dim, x.ndim), static(chunks)
     size = axis_size(x, axis)
     if known.hint(size) % chunks == 0 and (axis == 0 or known.hint(size) != chunks):
-        return _split(x, axis, [known.quotient(size, chunks)] * chunks)
-    return _split_by(x, -(-known.pin(size) // chunks), axis)
-
-
-@decomposes("F.glu", probe=lambda x, dim=-1: F.silu(x))
-def _glu(x: Node, dim: int = -1) -> Node:
-    if (size := sizes.current().pin(x.shape[axis_of(dim, x.ndim)])) % 2:
-        raise RuntimeError(f"glu halves axis {static(dim)}, but its size is {size}")
-    return rounded(lambda a, b: mul(a, sigmoid(b)), *_split_by(x, [size // 2] * 2, dim))
+        return _runs(x, axis, [known.quotient(size, chunks)] * chunks)
+    return split(x, -(-known.pin(size) // chunks), axis)
 
 
 @decomposes("unbind", kind="view")
@@ -322,7 +300,7 @@ def _repeat(x: Node, *repeats: Any) -> Node:
     shape = (1,) * (len(counts) - x.ndim) + x.shape
     spaced = reshape(x, tuple(size for own in shape for size in (1, own)))
     tiled = expand(spaced, tuple(size for pair in zip(counts, shape) for size in pair))
-    return Node("reshape", (tiled,), tuple(map(expr.product, counts, shape)), x.dtype)
+    return Reshape((tiled,), tuple(map(expr.product, counts, shape)), x.dtype)
 
 
 @decomposes("tile", probe=False)
@@ -339,7 +317,7 @@ def _roll(x: Node, shifts: Any, dims: Any = None) -> Node:
         axis = axis_of(dim, x.ndim)
         size = sizes.current().pin(x.shape[axis])
         moved = static(shift) % max(size, 1)
-        x = cat(_split(x, axis, [size - moved, moved])[::-1], axis)
+        x = cat(_runs(x, axis, [size - moved, moved])[::-1], axis)
     return x
 
 
@@ -349,7 +327,7 @@ def _flip(x: Node, *args: Any, dims: Any = None) -> Node:
         axis = axis_of(dim, x.ndim)
         if (size := sizes.current().pin(x.shape[axis])) > 16:
             raise UnsupportedError(f"a flip of an axis of size {size}; it may be at most 16")
-        x = cat(_split(x, axis, [1] * size)[::-1], axis) if size else x
+        x = cat(_runs(x, axis, [1] * size)[::-1], axis) if size else x
     return x
 
 

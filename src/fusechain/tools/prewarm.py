@@ -51,9 +51,9 @@ def _prewarm_model(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
 def _shared_by_a_batch(traced: Trace) -> Iterator[list[int]]:
     """In a batch of one, the smaller operands may be tables that a larger batch would share. Yield their places."""
     batches: dict[Any, dict[int, int]] = {}
-    for place, operand in enumerate(traced.operands):
+    for position, operand in enumerate(traced.operands):
         if operand.node.ndim > 1 and traced.values.get(operand.node.shape[0]) == 1:  # type: ignore[arg-type]
-            batches.setdefault(operand.node.shape[0], {})[place] = operand.tensor.numel()
+            batches.setdefault(operand.node.shape[0], {})[position] = operand.tensor.numel()
     for counts in batches.values():
         for limit in sorted(set(counts.values()))[:-1]:
-            yield [place for place, count in counts.items() if count <= limit]
+            yield [position for position, count in counts.items() if count <= limit]

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from ..graph import expr, sizes, strides, tree
-from ..graph.chain import Node, UnsupportedError, buffer
 from ..graph.code import Code
+from ..graph.errors import UnsupportedError
 from ..graph.expr import Expr
+from ..graph.nodes import Buffer, Node, buffer
 from ..internals import pytorch
 from ..steps import casts, complex_numbers
 from . import guards, numbers
@@ -28,7 +29,7 @@ PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 class Input:
     variable: str
     tensor: torch.Tensor
-    node: Node
+    node: Buffer
 
 
 def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -42,7 +43,7 @@ def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 class Arguments:
-    """Each check that it writes ends in ``return MISS``."""
+    """It writes the first part of a plan."""
 
     def __init__(
         self, code: Code, device: torch.device, merged: Sequence[torch.Tensor] = (), unbatched: Collection[int] = ()
@@ -57,9 +58,6 @@ class Arguments:
         self._guarded: set[tuple[int, str]] = set()
         self._listed: set[Node] = set()
 
-    def require(self, condition: str) -> None:
-        self.code.add(f"if not ({condition}): return MISS")
-
     def visit(self, value: Any, variable: str, name: str, *, in_sequence: bool = False) -> Any:
         """The stand-in for `value`, which a plan holds in `variable`."""
         kind = type(value)
@@ -73,32 +71,34 @@ class Arguments:
         if isinstance(value, abstract.Real) and not tree.is_singleton(value):
             convert: Any = int if isinstance(value, abstract.Integral) else float
             if convert is float or in_sequence:
-                self.require(f"type({variable}) is {self.code.constant(kind)}")
+                self.code.require(f"type({variable}) is {self.code.constant(kind)}")
                 source = variable if kind is convert else f"{convert.__name__}({variable})"
                 return self.number(convert(value), source, name)
             if kind is not int:
-                self.require(f"type({variable}) is {self.code.constant(kind)} and {variable} == {convert(value)}")
+                self.code.require(f"type({variable}) is {self.code.constant(kind)} and {variable} == {convert(value)}")
                 return convert(value)
         found = tree.branch(value)
         is_known = isinstance(value, list | tuple) or kind is dict or (found and found.is_record)
         if not found or not is_known or (tree.is_frozen(value) and tree.is_constant(value)):
-            self.require(guards.condition(self.code, value, variable, f"the argument {name}"))
+            self.code.require(guards.condition(self.code, value, variable, f"the argument {name}"))
             return value
-        self.require(guards.same_structure(self.code, value, found, variable))
+        self.code.require(guards.same_structure(self.code, value, found, variable))
         items = []
         for key, item in zip(found.keys, found.items):
-            part = self.code.assign("part", guards.item_source(self.code, found, variable, key))
-            label = str(key) if kind is dict else f"{name}_{key}"
+            part = self.code.assign(
+                label := str(key) if kind is dict else f"{name}_{key}",
+                guards.item_source(self.code, found, variable, key),
+            )
             items.append(self.visit(item, part, label, in_sequence=isinstance(value, list | tuple)))
         return found.rebuild(items) if found.is_record or kind is dict else kind(items)
 
     def require_captured(self, scan: ClosureScan) -> None:
         """Check what the function and its arguments read from outside, unless it is checked already."""
-        for place, reference in scan.references.items():
-            if place not in self._guarded:
-                self._guarded.add(place)
+        for position, reference in scan.references.items():
+            if position not in self._guarded:
+                self._guarded.add(position)
                 source = reference.source(self.code)
-                self.require(guards.condition(self.code, reference.value, source, reference.label))
+                self.code.require(guards.condition(self.code, reference.value, source, reference.label))
 
     def on_device(self, used: Collection[Node]) -> list[Input]:
         """The operands, with those on the host copied to the device. One that was only read as numbers is left out."""
@@ -129,11 +129,11 @@ class Arguments:
             raise UnsupportedError(f"{name} isn't an ordinary strided tensor")
         is_on_host = tensor.is_cpu and self.device.type != "cpu"
         is_any_plain = type(tensor) in PLAIN and not (self.scan and self.scan.has_user_code)
-        plain, dtype, device = map(
-            self.code.constant,
-            (PLAIN if is_any_plain else {type(tensor)}, tensor.dtype, tensor.device if is_on_host else self.device),
+        plain = self.code.constant(PLAIN if is_any_plain else {type(tensor)}, "tensor_types")
+        dtype, device = map(self.code.constant, (tensor.dtype, tensor.device if is_on_host else self.device))
+        self.code.require(
+            f"type({variable}) in {plain} and {variable}.dtype is {dtype} and {variable}.device == {device}"
         )
-        self.require(f"type({variable}) in {plain} and {variable}.dtype is {dtype} and {variable}.device == {device}")
         if is_on_host and not tensor.ndim:
             return self._host_scalar(tensor, variable, name)
         repeated = self._repeated(tensor, variable)
@@ -150,13 +150,13 @@ class Arguments:
         asks_identity = self.scan and self.scan.asks_identity
         for operand, proxy in zip(self.operands, self.proxies):
             if asks_identity and operand.tensor.dtype == tensor.dtype:
-                self.require(f"{variable} is {'' if tensor is operand.tensor else 'not '}{operand.variable}")
+                self.code.require(f"{variable} is {'' if tensor is operand.tensor else 'not '}{operand.variable}")
                 if tensor is operand.tensor:
                     return proxy
         for operand, proxy in zip(self.operands, self.proxies):
             if any(same_view(tensor, other) for other in self._merged) and same_view(tensor, operand.tensor):
                 first = operand.variable
-                self.require(f"{variable} is {first} or {self.code.constant(same_view)}({variable}, {first})")
+                self.code.require(f"{variable} is {first} or {self.code.constant(same_view)}({variable}, {first})")
                 return Proxy.of(proxy.memory, (), proxy.strides, tensor.requires_grad) if asks_identity else proxy
         return None
 
@@ -170,6 +170,7 @@ class Arguments:
         has_columns = tensor.dtype not in (torch.int32, torch.int64, torch.bool)
         actual, steps = (tuple(map(example_value, values)) for values in (tensor.shape, tensor.stride()))
         shape = tuple(known.new(size, width=has_columns and axis >= last) for axis, size in enumerate(actual))
+        self.names |= {symbol: f"{name}_dim{axis}" for axis, symbol in enumerate(shape)}
         if len(self.operands) in self._unbatched:
             known.pin(shape[0])
         layout = strides.of_tensor(shape, actual, steps, len(self.operands))
@@ -186,7 +187,7 @@ class Arguments:
 
     def _host_scalar(self, tensor: torch.Tensor, variable: str, name: str) -> Proxy:
         """A kernel takes it as it does a Python number."""
-        self.require(
+        self.code.require(
             f"not {variable}.ndim and not ({variable}.requires_grad and {self.code.constant(torch.is_grad_enabled)}())"
         )
         convert = float if tensor.is_floating_point() else int
@@ -196,7 +197,7 @@ class Arguments:
 
     def _as_numbers(self, operand: Input, name: str) -> Any:
         """`tolist` of an argument on the host."""
-        self.require(f"{operand.variable}.shape == {tuple(map(sizes.current().pin, operand.node.shape))}")
+        self.code.require(f"{operand.variable}.shape == {tuple(map(sizes.current().pin, operand.node.shape))}")
         self._listed.add(operand.node)
         return self.visit(operand.tensor.tolist(), self.code.assign("listed", f"{operand.variable}.tolist()"), name)
 
@@ -205,7 +206,7 @@ class Arguments:
         if type(tensor) not in PLAIN:
             raise UnsupportedError(f"{name}.{key} is hidden by torch.compile or a DTensor; pass it as an argument")
         if not hasattr(tensor, key):
-            self.require(f"not hasattr({variable}, {key!r})")
+            self.code.require(f"not hasattr({variable}, {key!r})")
             raise AttributeError(f"'Tensor' object has no attribute {key!r}")
         found = self.code.assign("attribute", f"getattr({variable}, {key!r}, MISS)")
         return self.visit(getattr(tensor, key), found, f"{name}_{key}")

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..graph import tree
-from ..graph.chain import UnsupportedError
 from ..graph.code import Code
+from ..graph.errors import UnsupportedError
 
 _TRUSTED = {"torch", "fusechain", "numpy", *sys.stdlib_module_names}
 _NAMESPACES = (types.ModuleType, type)

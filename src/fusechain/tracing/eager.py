@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..graph import sizes, strides
-from ..graph.strides import Order
+from ..graph.expr import Order
 from ..graph.tree import map_leaves, tensors_in
 from . import numbers
 from .proxy import Memory, Proxy

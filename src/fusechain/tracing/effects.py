@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 
 from ..graph import tree
-from ..graph.chain import UnsupportedError
+from ..graph.errors import UnsupportedError
 from .closure_scan import ClosureScan
 
 # Python's C functions that act on the world, or answer differently each time.

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from torch.nn import Parameter
 
 from ..graph import expr, strides
-from ..graph.chain import Chain, Node, Store, UnsupportedError, buffer, rewrite, topological
-from ..graph.strides import Order
-from ..steps import STEPS
+from ..graph.chain import Chain, Store, base, rewrite, topological
+from ..graph.expr import Order
+from ..graph.nodes import Buffer, Detach, Gather, Node, Permute, Reduction, Reshape, Slice, View, buffer
+from ..steps import gradients
 from ..steps.arithmetic import add
 from ..steps.casts import cast, wide
-from ..steps.views import VIEWS
 from .trace import Trace
 
 
@@ -25,15 +25,16 @@ class Saving(NamedTuple):
     reused: Collection[Node]  # The outputs that it may read in place of recomputing them.
     copied: frozenset[Node]  # The inputs of which it must keep a copy, if it reads them.
     observable: Collection[Node]  # The outputs whose gradients the caller can observe.
+    longest_row: int  # That it can hold in registers.
     aliased: Collection[Node] = ()  # The inputs that it keeps under another name, as the caller may assign `.data`.
 
     @staticmethod
-    def of_chain(chain: Chain) -> Saving:
+    def of_chain(chain: Chain, longest_row: int) -> Saving:
         """For a chain without its function. Like any operator, it keeps its operands."""
-        return Saving(_worth_reading(chain), frozenset(), chain.outputs)
+        return Saving(_worth_reading(chain), frozenset(), chain.outputs, longest_row)
 
     @staticmethod
-    def of_trace(traced: Trace, private: Collection[Node] | None = None) -> Saving:
+    def of_trace(traced: Trace, longest_row: int, private: Collection[Node] | None = None) -> Saving:
         """A caller may change any tensor that eager PyTorch wouldn't have kept, unless it is `private` to a graph.
 
         Copying an activation would cost as much as the chain, so autograd's check of its version guards it instead.
@@ -46,7 +47,9 @@ class Saving(NamedTuple):
         aliased = (activations if private is None else activations & traced.saved_as_copy) - safe
         safe |= aliased
         reused = [node for node in _worth_reading(chain) if node in safe or node in traced.saved_as_copy]
-        return Saving(reused, frozenset(chain.inputs) - safe, set(chain.outputs).difference(private or ()), aliased)
+        return Saving(
+            reused, frozenset(chain.inputs) - safe, set(chain.outputs).difference(private or ()), longest_row, aliased
+        )
 
 
 def parts_read(chain: Chain, tables: Collection[Node]) -> list[Node]:
@@ -59,10 +62,10 @@ def parts_read(chain: Chain, tables: Collection[Node]) -> list[Node]:
     def parts(node: Node) -> list[Node] | None:
         found: list[Node] = []
         for user in users.get(node, ()):
-            is_look_up = user.op == "take" and user.operands[0] is node
-            if is_look_up or (user.op == "slice" and _rows(user) != _rows(node)):
+            is_look_up = isinstance(user, Gather) and user.operands[0] is node
+            if is_look_up or (isinstance(user, Slice) and _rows(user) != _rows(node)):
                 found.append(user)
-            elif user.op in ("reshape", "permute", "detach") and (inner := parts(user)):
+            elif isinstance(user, Reshape | Permute | Detach) and (inner := parts(user)):
                 found += inner
             else:
                 return None
@@ -71,11 +74,31 @@ def parts_read(chain: Chain, tables: Collection[Node]) -> list[Node]:
     return [part for table in chain.inputs if table in tables for part in parts(table) or ()]
 
 
+def statistics(chain: Chain, wanted: Sequence[Buffer], given: Sequence[Buffer], longest_row: int) -> list[Node]:
+    """The forward's reductions of rows that a backward must loop over, if reading them back saves it a pass."""
+
+    def is_long(node: Node) -> bool:
+        size = expr.product(*(node.operands[0].shape[a] for a in node.axes)) if isinstance(node, Reduction) else 0
+        return isinstance(size, int) and size > longest_row
+
+    def passes(saved: Collection[Any]) -> int:
+        depths: dict[Node, int] = {}
+        for node in nodes:
+            before = max((depths[operand] for operand in node.operands), default=0)
+            depths[node] = 0 if _identity(node) in saved else before + is_long(node)
+        return max(depths.values())
+
+    found = {_identity(node): node for node in chain.nodes() if is_long(node)}
+    nodes = backward(chain, wanted, dict.fromkeys(given), ())[0].nodes() if found else []
+    used = found.keys() & map(_identity, nodes)
+    return [node for key, node in found.items() if key in used] if used and passes(used) < passes(()) else []
+
+
 def dependents(chain: Chain, inputs: Collection[Node]) -> set[Node]:
     """The nodes through which a gradient can reach `inputs`."""
     found = set(inputs)
     for node in chain.nodes():
-        if node.dtype.is_floating_point and node.op != "detach" and not found.isdisjoint(node.operands):
+        if node.dtype.is_floating_point and not isinstance(node, Detach) and not found.isdisjoint(node.operands):
             found.add(node)
     return found | {store.target for store in chain.stores if store.value in found}
 
@@ -84,13 +107,15 @@ def fed_results(
     chain: Chain, active: Collection[Node], observable: Collection[Node]
 ) -> Iterator[tuple[list[Node], list[Node]]]:
     """The outputs that are computed from `observable` ones, by depth, each group with the buffers that feed it."""
-    values = {store.target: store.value for store in chain.stores if store.target in chain.outputs}
+    values: dict[Node, Node] = {store.target: store.value for store in chain.stores if store.target in chain.outputs}
     stops = {value: output for output, value in values.items() if output in observable and output in active}
 
     def sources(output: Node) -> list[Node]:
         root = values[output]
         cone = topological([root], lambda x: () if x not in active or (x in stops and x is not root) else x.operands)
-        return [stops.get(x, x) for x in cone if x in active and x is not root and (x in stops or x.op == "buffer")]
+        return [
+            stops.get(x, x) for x in cone if x in active and x is not root and (x in stops or isinstance(x, Buffer))
+        ]
 
     @functools.cache
     def depth(output: Node) -> int:
@@ -103,8 +128,8 @@ def fed_results(
 
 
 def backward(
-    chain: Chain, wanted: Sequence[Node], given: Mapping[Node, Order | None], saved: Collection[Node]
-) -> tuple[Chain, list[Node], dict[Node, int]]:
+    chain: Chain, wanted: Sequence[Buffer], given: Mapping[Buffer, Order | None], saved: Collection[Node]
+) -> tuple[Chain, list[Buffer], dict[Buffer, int]]:
     """The chain from the gradients of the outputs `given`, with their layouts, to those of the buffers `wanted`.
 
     A gradient stops at an output that is wanted. The chain may read the outputs in `saved`. Returns the chain, the
@@ -130,30 +155,34 @@ def backward(
             key = (gradient, node.dtype, order)
             stores.setdefault(key, Store(_gradient_buffer(ends[node], order), cast(gradient, node.dtype)))
             reached[ends[node]] = len(incoming) + list(stores).index(key)
-        elif (rule := STEPS[node.op].gradient) is None:
-            raise UnsupportedError(f"{node.op} has no gradient")
         else:
-            for operand, part in zip(node.operands, rule(gradient, node, *node.operands)):
+            gradient = replace(gradient, label=f"d_{node.label}") if node.label and gradient.operands else gradient
+            for operand, part in zip(node.operands, gradients(node, gradient)):
                 if part is not None:
                     pending.setdefault(operand, []).append(part)
-    outputs = tuple(store.target for store in stores.values())
+    outputs = tuple(base(store.target) for store in stores.values())
     result = Chain(f"{chain.name}_backward", chain.symbols, (), outputs, tuple(stores.values()))
-    stored = {values[output]: output for output in saved}
-    result = result.mapped(rewrite(result.nodes(), lambda old, node: stored.get(old, node)))
+    stored = {_identity(values[output]): output for output in saved}
+    result = result.mapped(rewrite(result.nodes(), lambda old, node: stored.get(_identity(old), node)))
     used = set(result.nodes())
     read = [node for node in (*chain.inputs, *chain.outputs) if node in used]
     return replace(result, inputs=(*incoming, *read)), read, reached
 
 
-def _gradient_order(source: Node, gradient: Node, incoming: Sequence[Node]) -> Order:
+def _identity(node: Node) -> Any:
+    """A gradient's formula may ask for a result of a forward's reduction anew."""
+    return (node.key, node.operands) if isinstance(node, Reduction) else node
+
+
+def _gradient_order(source: Buffer, gradient: Node, incoming: Sequence[Buffer]) -> Order:
     """As in PyTorch's formulas, an activation's gradient is laid out like the gradient that it comes from."""
-    orders: dict[Node, Order] = {node: node.attrs[1] for node in incoming if _rows(node) == _rows(source)}
+    orders: dict[Node, Order] = {node: node.order for node in incoming if _rows(node) == _rows(source)}
     for node in topological([gradient]):
         if (first := next((operand for operand in node.operands if operand in orders), None)) is not None:
-            found = strides.of_view(node, strides.dense(first.shape, orders[first])) if node.op in VIEWS else None
-            is_pointwise = node.op not in VIEWS and node.ndim == first.ndim
+            found = strides.of_view(node, strides.dense(first.shape, orders[first])) if isinstance(node, View) else None
+            is_pointwise = not isinstance(node, View) and node.ndim == first.ndim
             orders[node] = found.order if found else orders[first] if is_pointwise else tuple(range(node.ndim))
-    own, order = source.attrs[1], orders.get(gradient)
+    own, order = source.order, orders.get(gradient)
     return order if order and order[-1] == own[-1] else own  # Stores along another axis would be slow.
 
 
@@ -168,14 +197,14 @@ def _worth_reading(chain: Chain) -> list[Node]:
     def row_bytes(node: Node) -> int:
         return expr.factors(expr.product(*node.shape))[0] * node.dtype.itemsize
 
-    worth = []
+    worth = list[Node]()
     for store in chain.stores:
-        sources = [node for node in topological([store.value]) if node.op == "buffer"]
+        sources = [node for node in topological([store.value]) if isinstance(node, Buffer)]
         streamed = [node for node in sources if _rows(node) == _rows(store.target)]
         if store.target in chain.outputs and row_bytes(store.target) < sum(map(row_bytes, streamed)):
             worth.append(store.target)
     return worth
 
 
-def _gradient_buffer(node: Node, order: Order | None) -> Node:
-    return buffer(f"d_{node.attrs[0]}", node.shape, node.dtype, order)
+def _gradient_buffer(node: Buffer, order: Order | None) -> Buffer:
+    return buffer(f"d_{node.name}", node.shape, node.dtype, order)

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from ..graph import tree
-from ..graph.chain import UnsupportedError
 from ..graph.code import Code
+from ..graph.errors import UnsupportedError
 from ..graph.tree import is_constant
 from .closure_scan import CALLABLES, ClosureScan, Reference, plain_function
 
@@ -103,8 +103,8 @@ def mode_conditions(code: Code, names: Collection[str]) -> Iterator[str]:
     """Expressions that hold while those of PyTorch's modes that `names` ask for stay as they are."""
     for mode in (getattr(torch, name) for name in _MODES if name in names):
         yield f"{code.constant(mode)}() == {code.constant(mode())}"
-    for mode, spellings in _DEVICE_MODES.items():
-        if not spellings.isdisjoint(names):
+    for mode, aliases in _DEVICE_MODES.items():
+        if not aliases.isdisjoint(names):
             yield from (f"{code.constant(mode)}({kind!r}) is {code.constant(mode(kind))}" for kind in ("cpu", "cuda"))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..graph import expr, sizes
-from ..graph.chain import UnsupportedError
+from ..graph.errors import UnsupportedError
 from ..graph.expr import Expr
 
 MAX_FORMULA = 1000  # Characters of a plan's text. Python's parser takes only 200 nested brackets.

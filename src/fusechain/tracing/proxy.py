@@ -10,18 +10,26 @@ from typing import Any
 import torch
 
 from ..graph import expr, sizes
-from ..graph.chain import Node, Store, UnsupportedError, buffer
-from ..graph.strides import Order, Strides
+from ..graph.chain import Store
+from ..graph.errors import UnsupportedError
+from ..graph.expr import Order
+from ..graph.nodes import Buffer, Copy, Detach, Empty, Expand, Gather, Node, View, buffer
+from ..graph.strides import Strides
 from ..steps import views
-from ..steps.step import traceable
+from ..steps.registry import traceable
 from . import effects, numbers
 from .closure_scan import is_users_module
 
 Path = tuple[Node, ...]  # View steps, from the whole memory to a part of it.
 
-# Stands for memory that an indexed write has changed. It is an error only if a result depends on it.
-UNREADABLE = "unreadable"
 _NAMED_DTYPES = (torch.double, torch.float, torch.half, torch.bfloat16, torch.long, torch.int, torch.uint8, torch.bool)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Unreadable(Node):
+    """Memory that an indexed write has changed. It is an error only if a result depends on it."""
+
+    stores: tuple[Store, ...]  # If it holds nothing else.
 
 
 def follow(path: Path, node: Node) -> Node:
@@ -30,22 +38,26 @@ def follow(path: Path, node: Node) -> Node:
     return node
 
 
-def path_between(whole: Node, part: Node, ops: tuple[str, ...] = views.VIEWS) -> Path | None:
+def path_between(whole: Node, part: Node, kinds: Any = View) -> Path | None:
     path: Path = ()
-    while part is not whole and part.op in ops:
+    while part is not whole and isinstance(part, kinds):
         path, part = (part, *path), part.operands[0]
     return path if part is whole else None
 
 
 def _rebased(view: Node, new: Node) -> Node:
-    return new if view.op == "buffer" else replace(view, operands=(_rebased(view.operands[0], new), *view.operands[1:]))
+    return (
+        new
+        if isinstance(view, Buffer)
+        else replace(view, operands=(_rebased(view.operands[0], new), *view.operands[1:]))
+    )
 
 
 @dataclass(eq=False)
 class Memory:
     value: Node
     device: torch.device
-    buffer: Node | None = None  # Where it is a real tensor.
+    buffer: Buffer | None = None  # Where it is a real tensor.
     order: Order = ()  # Of the axes of `value`, in memory.
     tracked: bool = False  # Any view of it requires a gradient.
     # Set where eager PyTorch may or may not have made a copy: the other memory, and its value at that time.
@@ -68,8 +80,8 @@ class Memory:
             raise UnsupportedError("an in-place change of a tensor on the host; move it to the GPU first")
         if self.twin:
             raise UnsupportedError("an in-place change of what may be a view or a copy; clone it first")
-        if any(step.op == "take" for step in path):
-            if self.buffer is None and self.value.op == "empty":
+        if any(isinstance(step, Gather) for step in path):
+            if self.buffer is None and isinstance(self.value, Empty):
                 self.buffer, self.began_empty = buffer("out", self.value.shape, self.value.dtype), True
             if self.buffer is None or self.written:
                 raise UnsupportedError("an indexed write to a value computed in the function")
@@ -77,12 +89,12 @@ class Memory:
         if self.scattered:
             raise UnsupportedError("a plain write after an indexed write to the same tensor")
         source, hint = value, sizes.current().hint
-        while source.op in ("copy", "detach", "expand") and hint(source.operands[0].shape) == hint(source.shape):
+        while type(source) in (Copy, Detach, Expand) and hint(source.operands[0].shape) == hint(source.shape):
             source = source.operands[0]
-        if source.op == UNREADABLE and source.attrs and self.buffer is not None and not self.written:
+        if isinstance(source, Unreadable) and source.stores and self.buffer is not None and not self.written:
             # A copy of a tensor that holds nothing but indexed writes is the same writes, made here.
             new = follow(path, self.buffer)
-            return self._scatter([Store(_rebased(store.target, new), store.value) for store in source.attrs])
+            return self._scatter([Store(_rebased(store.target, new), store.value) for store in source.stores])
         if value is self.read(path):
             return
         for depth in reversed(range(len(path))):
@@ -93,13 +105,13 @@ class Memory:
     def _scatter(self, stores: list[Store]) -> None:
         self.scattered += stores
         contents = tuple(self.scattered) if self.began_empty else ()
-        self.value = Node(UNREADABLE, (), self.value.shape, self.value.dtype, contents)
+        self.value = Unreadable((), self.value.shape, self.value.dtype, contents)
 
     def stores(self) -> list[Store]:
         """What reaches the real tensor. Each region gets its final value, so the stores' order doesn't matter."""
         if self.buffer is None:
             return []
-        regions = {tuple((step.op, step.shape, step.attrs) for step in path): path for path in self.written}
+        regions = {tuple(step.key for step in path): path for path in self.written}
         paths = [()] if () in regions else regions.values()
         return [*self.scattered, *(Store(follow(path, self.buffer), follow(path, self.value)) for path in paths)]
 

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from ..graph import sizes
-from ..graph.chain import Node, Store, UnsupportedError, buffer, topological
+from ..graph.chain import Store, topological
+from ..graph.errors import UnsupportedError
+from ..graph.nodes import Buffer, Detach, Expand, Node, Slice, buffer
 from ..graph.tree import leaves, map_leaves
 from ..steps import casts
 from . import numbers
@@ -20,7 +22,7 @@ from .proxy import Memory, Path, Proxy, follow
 class Results:
     def __init__(self, name: str, returned: Any, inputs: Collection[Node], device: torch.device) -> None:
         self._name, self._inputs, self._device = name, inputs, device
-        self._buffers: dict[Any, Node] = {}  # For a whole `Memory`, or for one proxy's part of it, by its id.
+        self._buffers: dict[Any, Buffer] = {}  # For a whole `Memory`, or for one proxy's part of it, by its id.
         self._proxies = list({id(leaf): leaf for leaf in leaves(returned) if isinstance(leaf, Proxy)}.values())
         self._paths: dict[Memory, list[Path]] = defaultdict(list)
         for proxy in self._proxies:
@@ -65,7 +67,7 @@ class Results:
     def _view(self, proxy: Proxy) -> Node:
         memory = proxy.memory
         if memory.viewed is not None or memory.value.dtype.is_complex:
-            if memory.value.op != casts.bitcast.name or memory.viewed is None:
+            if not casts.bitcast.made(memory.value) or memory.viewed is None:
                 raise UnsupportedError(f"{self._name} returns a view of a complex tensor that others see; clone it")
             return follow(proxy.path, casts.bitcast(self._view(memory.viewed), dtype=memory.value.dtype))
         if memory.buffer is None and memory not in self._buffers:
@@ -75,12 +77,14 @@ class Results:
         return follow(proxy.path, memory.buffer or self._buffers[memory])
 
     def _allocate(self, key: Any, value: Node, order: tuple[int, ...]) -> None:
-        self._buffers[key] = buffer("out", value.shape, value.dtype, order)
+        self._buffers[key] = buffer(
+            f"out_{len(self._buffers) + 1}" if self._buffers else "out", value.shape, value.dtype, order
+        )
         self.stores.append(Store(self._buffers[key], value))
 
     def _feeds_another(self, view: Proxy) -> bool:
         computed = [other.node for other in self._proxies if other.tracked and other.memory is not view.memory]
-        return view.node in topological(computed, lambda node: () if node.op == "detach" else node.operands)
+        return view.node in topological(computed, lambda node: () if isinstance(node, Detach) else node.operands)
 
 
 def _original(proxy: Proxy) -> Proxy:
@@ -92,10 +96,10 @@ def _are_apart(a: Path, b: Path) -> bool:
     """Whether two views take different ranges of one axis, as those of `chunk` do."""
     resolve = sizes.current().resolve
     for p, q in zip(a, b):
-        if resolve((p.op, p.shape, p.attrs)) != resolve((q.op, q.shape, q.attrs)) or p.op == "expand":
-            if not (p.op == q.op == "slice" and p.attrs[0] == q.attrs[0]):
+        if resolve(p.key) != resolve(q.key) or isinstance(p, Expand):
+            if not (isinstance(p, Slice) and isinstance(q, Slice) and p.axis == q.axis):
                 return False
-            ends = [resolve((step.attrs[1], step.shape[step.attrs[0]], step.attrs[2])) for step in (p, q)]
+            ends = [resolve((view.start, view.shape[view.axis], view.step)) for view in (p, q)]
             if not all(isinstance(number, int) for end in ends for number in end):
                 return False
             first, second = (range(start, start + length * step, step) for start, length, step in ends)

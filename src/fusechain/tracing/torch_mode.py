@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from ..graph import expr, sizes, strides
-from ..graph.chain import Node, Store, UnsupportedError, topological
-from ..graph.expr import Size
-from ..graph.strides import Order, Strides
+from ..graph.chain import Store, topological
+from ..graph.errors import UnsupportedError
+from ..graph.expr import Order, Size
+from ..graph.nodes import Copy, Detach, Empty, Gather, Node, Reshape, View, detach
+from ..graph.strides import Strides
 from ..graph.tree import leaves, map_leaves
-from ..steps import DECOMPOSITIONS, Decomposition, casts, views
+from ..steps import DECOMPOSITIONS, Decomposition, casts
 from ..steps.arithmetic import where
-from ..steps.step import elements, keep_for_backward
+from ..steps.registry import elements, keep_for_backward
 from . import eager, effects, numbers
+from .frames import assigned_variable, user_line
 from .proxy import Memory, Path, Proxy, in_tracer, path_between
 
 MAX_STEPS = 2000  # Of those that eager PyTorch would launch a kernel for. A transformer block has fewer than 100.
@@ -43,7 +46,7 @@ class Tracer(TorchFunctionMode):
                 return args[0](*args[2:]) if func is in_tracer else self._call(func, args, dict(kwargs or {}))
             except UnsupportedError as error:
                 what = "this" if func is in_tracer else _name(func)
-                effects.refuse(f"fuse can't trace {what}{_user_line()}: {error}")
+                effects.refuse(f"fuse can't trace {what}{user_line()}: {error}")
             except Exception as error:
                 if func is not in_tracer:
                     effects.note_error(error)
@@ -76,7 +79,7 @@ class Tracer(TorchFunctionMode):
         given = map_leaves(_unwrapped, (args, {_SYNONYMS.get(key, key): item for key, item in kwargs.items()}))
         result, orders = _build(decomposition, *given), None
         if isinstance(result, Store):
-            path = path_between(given[0][0], result.target, (*views.VIEWS, "take"))
+            path = path_between(given[0][0], result.target, View | Gather)
             self._write(args[0], path or (), result, proxies)
             return args[0] if func.__name__.endswith("copy_") else None
         if decomposition.probe and proxies and not (decomposition.kind == "maybe view" and result is proxies[0].node):
@@ -140,9 +143,9 @@ class Tracer(TorchFunctionMode):
             if shapes[0] != shapes[1]:
                 raise RuntimeError(f"a result of shape {shapes[0]} can't be written to a tensor of shape {shapes[1]}")
         tracked = torch.is_grad_enabled() and any(operand.tracked for operand in [proxy, *operands])
-        if tracked and (memory.buffer is not None or any(step.op == "take" for step in path)):
+        if tracked and (memory.buffer is not None or any(isinstance(step, Gather) for step in path)):
             raise UnsupportedError("an argument is changed in place while a gradient is required")
-        is_hidden = self._is_paused or any(step.op == "detach" for step in proxy.path)
+        is_hidden = self._is_paused or any(isinstance(step, Detach) for step in proxy.path)
         if self.grad_mode and is_hidden and (tracked or memory.tracked):
             raise UnsupportedError("a value with a gradient is changed in place behind autograd's back; make a new one")
         value = store.value
@@ -150,7 +153,7 @@ class Tracer(TorchFunctionMode):
             value = casts.clone(value)  # A result needs a node of its own, at which its gradient can be observed.
         if tracked and proxy.tracked and not _has_gradient(value, store.target):
             value = where(casts.as_node(False, torch.bool), store.target, value)  # It still has one, of zero.
-        memory.write(proxy.path + path, casts.detach(value) if self._is_paused else value)
+        memory.write(proxy.path + path, detach(value) if self._is_paused else value)
         proxy.tracked |= tracked
         memory.tracked |= tracked
         self.changed[memory] = None
@@ -160,25 +163,34 @@ class Tracer(TorchFunctionMode):
         self, node: Node, decomposition: Decomposition, operands: list[Proxy], order: Order | None, moves: bool
     ) -> Proxy:
         tracked = torch.is_grad_enabled() and any(operand.tracked for operand in operands)
-        tracked &= (node.dtype.is_floating_point or node.dtype.is_complex) and node.op != "detach"
+        tracked &= (node.dtype.is_floating_point or node.dtype.is_complex) and not isinstance(node, Detach)
         tracked &= decomposition.kind != "factory"
         memory = Memory(node, self.device)
         if decomposition.kind in ("view", "maybe view") and not (moves and operands[0].device != self.device):
             source = operands[0]
             if (view := self._view(node, decomposition, source, tracked)) is not None:
                 return view
-            memory.copy_of = source.memory if node.op != "take" else None
-            is_part = source.dtype.is_complex and not decomposition.probe and node.op != "reshape"  # Such as `real`.
-            if (decomposition.kind == "view" or is_part) and node.op != "take":
+            memory.copy_of = source.memory if not isinstance(node, Gather) else None
+            is_part = (
+                source.dtype.is_complex and not decomposition.probe and not isinstance(node, Reshape)
+            )  # Such as `real`.
+            if (decomposition.kind == "view" or is_part) and not isinstance(node, Gather):
                 memory.viewed, order = source, source.strides.order if node.ndim == source.ndim else None
-            if memory.viewed is not None or node.op == "reshape" or (node.op == "copy" and node.attrs[0]):
+            if (
+                memory.viewed is not None
+                or isinstance(node, Reshape)
+                or (isinstance(node, Copy) and node.is_contiguous)
+            ):
                 memory.twin = (source.memory, source.memory.value)
         elif any(node is operand.node for operand in operands):
             memory.value = casts.clone(node)
-        if memory.twin is None and node.op != "empty":
+        if memory.twin is None and not isinstance(node, Empty):
             self._count(node, operands)
-        if self._is_paused and operands and node.op != "empty":
-            memory.value = casts.detach(node)
+        if self._is_paused and operands and not isinstance(node, Empty):
+            memory.value = detach(node)
+        is_widened = casts.convert.made(node) and node.dtype.itemsize > node.operands[0].dtype.itemsize
+        if not is_widened and (label := assigned_variable()):
+            memory.value = replace(memory.value, label=label)
         layout = strides.dense(node.shape, order)
         memory.order = layout.order
         return Proxy.of(memory, (), layout, tracked)
@@ -187,15 +199,15 @@ class Tracer(TorchFunctionMode):
         """The result, if it certainly shares the memory of `source`."""
         known = sizes.current()
         resolve = known.resolve
-        is_packed = node.op == "copy" and node.attrs[0] and node.operands[0] is source.node
+        is_packed = isinstance(node, Copy) and node.is_contiguous and node.operands[0] is source.node
         if decomposition.kind == "maybe view" and (
             node is source.node
             or (is_packed and strides.is_contiguous(resolve(node.shape), Strides(*resolve(source.strides))))
         ):
             return source
         if node is source.node:  # PyTorch makes a new view, which has a gradient of its own.
-            node = Node("reshape", (node,), node.shape, node.dtype)
-        path, layout = path_between(source.node, casts.detach(node) if self._is_paused else node), source.strides
+            node = Reshape((node,), node.shape, node.dtype)
+        path, layout = path_between(source.node, detach(node) if self._is_paused else node), source.strides
         for step in path or ():
             found = strides.of_view(step, layout, resolve)
             if found is None and decomposition.kind == "maybe view":
@@ -253,10 +265,3 @@ def _build(decomposition: Decomposition, args: tuple[Any, ...], kwargs: dict[str
 def _name(func: Any) -> str:
     name = getattr(func, "__name__", repr(func))
     return func.__self__.__name__ if name in ("__get__", "__set__") else name
-
-
-def _user_line() -> str:
-    frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "fusechain"):
-        frame = frame.f_back
-    return f" ({frame.f_code.co_filename}, line {frame.f_lineno})" if frame else ""

@@ -12,24 +12,27 @@ from typing import Any
 import torch
 
 from ..graph import expr, sizes, tree
-from ..graph.chain import Chain, Node, UnsupportedError, rewrite, topological
+from ..graph.chain import Chain, rewrite, topological
 from ..graph.code import Code
+from ..graph.errors import UnsupportedError
 from ..graph.expr import Expr, Size
+from ..graph.nodes import Node
 from ..graph.tree import leaves, map_leaves
 from . import effects, guards
 from .arguments import Arguments, Input, same_view
 from .closure_scan import ClosureScan
-from .proxy import UNREADABLE
+from .proxy import Unreadable
 from .results import Results
 from .torch_mode import Tracer
 
 # The names that a plan's own text uses.
-RESERVED = ("args", "kwargs", "MISS", *expr.NAMESPACE)
+RESERVED = ("plan", "args", "kwargs", "MISS", *expr.NAMESPACE)
 
 
 @dataclass(frozen=True)
 class Trace:
     chain: Chain
+    device: torch.device
     code: Code  # Unpacks `args` and `kwargs` into the operands' variables, and checks all but their sizes.
     operands: tuple[Input, ...]  # One for each of the chain's inputs.
     numbers: tuple[tuple[str, Size], ...]  # Each number argument's source, and what it must equal.
@@ -76,7 +79,7 @@ def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments
         if scan.has_user_code:
             arguments.require_captured(scan := ClosureScan(given))  # The call may have imported modules.
         for condition in _mode_conditions(function, scan, variables, arguments, tracer):
-            arguments.require(condition)
+            arguments.code.require(condition)
         return _finish(name, returned, arguments, tracer, known)
     finally:
         sizes.ACTIVE.reset(token)
@@ -110,13 +113,13 @@ def _stand_ins(
         raise UnsupportedError(f"fuse takes a plain function, but got a {type(inspect.unwrap(function)).__name__}")
     given = signature.bind(*args, **kwargs).arguments
     positional = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    arguments.require(f"len(args) == {len(args)} and len(kwargs) == {len(kwargs)}")
-    variables = [code.name("argument") for _ in args]
-    code.add(f"[{', '.join(variables)}] = args")
-    names = [*positional, *(f"arg{place}" for place in range(len(positional), len(args)))]
+    arguments.code.require(f"len(args) == {len(args)} and len(kwargs) == {len(kwargs)}")
+    names = [*positional, *(f"arg{position}" for position in range(len(positional), len(args)))]
+    variables = [code.name(name) for name in names[: len(args)]]
+    code.unpack(variables, "args")
     new_args = [arguments.visit(*item) for item in zip(args, variables, names)]
     new_kwargs = {
-        key: arguments.visit(value, code.assign("argument", f"kwargs.get({key!r}, MISS)"), key)
+        key: arguments.visit(value, code.assign(key, f"kwargs.get({key!r}, MISS)"), key)
         for key, value in kwargs.items()
     }
     for name, parameter in signature.parameters.items():
@@ -127,7 +130,7 @@ def _stand_ins(
         if type(default) is float:
             new_kwargs[name] = arguments.number(default, repr(default), name)
         elif not (tree.is_singleton(default) or type(default) in (int, str)):
-            new_kwargs[name] = arguments.visit(default, code.constant(default), name)
+            new_kwargs[name] = arguments.visit(default, code.constant(default, name), name)
     return new_args, new_kwargs
 
 
@@ -140,19 +143,18 @@ def _finish(name: str, returned: Any, arguments: Arguments, tracer: Tracer, know
     operands = arguments.on_device(topological(node for store in stores for node in (store.target, store.value)))
     chain = Chain(name, (), tuple(operand.node for operand in operands), results.outputs, tuple(stores))
     nodes = topological([*chain.nodes(), *(leaf for leaf in leaves(result) if isinstance(leaf, Node))])
-    if any(node.op == UNREADABLE for node in nodes):
+    if any(isinstance(node, Unreadable) for node in nodes):
         raise UnsupportedError(f"{name} reads a tensor after an indexed write to it")
-    new = rewrite(
-        nodes, lambda _, node: replace(node, shape=known.resolve(node.shape), attrs=known.resolve(node.attrs))
-    )
-    used = set(expr.symbols(tuple((node.shape, node.attrs) for node in new.values())))
+    new: dict[Node, Any] = rewrite(nodes, lambda _, node: node.with_numbers(known.resolve))
+    used = set(expr.symbols(tuple(node.key for node in new.values())))
     copies = topological(tracer.saved, lambda memory: filter(None, [memory.copy_of]))
     return Trace(
         chain=replace(chain.mapped(new), symbols=tuple(symbol for symbol in known.hints if symbol in used)),
+        device=arguments.device,
         code=arguments.code,
         operands=tuple(replace(operand, node=new[operand.node]) for operand in operands),
         numbers=tuple((source, known.resolve(symbol)) for source, symbol in arguments.numbers),
-        names=arguments.names,
+        names={known.resolve(symbol): name for symbol, name in reversed(arguments.names.items())},
         guards=tuple(dict.fromkeys(g for g in known.resolve(tuple(known.guards)) if isinstance(g, Expr))),
         values=known.hints,
         result=map_leaves(lambda leaf: new[leaf] if isinstance(leaf, Node) else known.resolve(leaf), result),

@@ -12,12 +12,12 @@ from ...graph.code import Code
 from ...graph.expr import Size
 from ...internals import triton
 from ..lower.sections import Section
-from ..lower.values import Address, Axis, Index, Value
+from ..lower.values import Address, Axis, Index, SplitNumber, Value
 from ..schedule.tiling import Tiling, outermost_first
 from .parameters import Parameters
 
 ROWS = Axis(0)  # Stands for all of a section's row axes, which share one side of the tile.
-FOLDS = Axis(0)  # The side that folded columns add.
+WRAPS = Axis(0)  # The side that columns add when they wrap around their threads.
 
 Sides = tuple[Axis, ...]
 
@@ -36,19 +36,19 @@ class Tile:
 
     def block(self, axis: Axis) -> int:
         if axis in self.tiling.blocks:
-            return self.tiling.blocks[axis] // self.tiling.folds
-        return {ROWS: self.tiling.rows, FOLDS: self.tiling.folds}.get(axis, 1)
+            return self.tiling.blocks[axis] // self.tiling.wraps
+        return {ROWS: self.tiling.rows, WRAPS: self.tiling.wraps}.get(axis, 1)
 
     def ordered(self, axes: Iterable[Axis]) -> list[Axis]:
         return sorted(outermost_first(axes), key=lambda axis: axis is not ROWS)
 
     def sides(self, axes: Iterable[Axis]) -> Sides:
         own = self.ordered(axis for axis in self.own(axes) if self.block(axis) > 1)
-        if self.tiling.folds == 1 or own in ([], [ROWS]):
+        if self.tiling.wraps == 1 or own in ([], [ROWS]):
             return tuple(own)
-        # Folds stay within a thread if they are dealt last. Triton deals the last side first. Then 3.6 goes on from the
-        # first side, and later releases go on backwards.
-        return (*own[:-1], FOLDS, own[-1]) if triton.is_3_6() else (FOLDS, *own)
+        # Wraps stay within a thread if Triton hands out their side to threads last. It starts with the last side. Then
+        # 3.6 goes on from the first, and later releases go on backwards.
+        return (*own[:-1], WRAPS, own[-1]) if triton.is_3_6() else (WRAPS, *own)
 
     def vector(self, sides: Sides) -> int:
         return self.tiling.vectors.get(sides[-1], 1) if sides else 1
@@ -76,17 +76,21 @@ class Tile:
         for doubled in (False, True) if block > 1 and axis.is_inner else (False,):
             factor = 1 + doubled
             terms = [f"{term} * 2" if doubled else term for term in start]
-            places = f"tl.arange(0, {block * factor})"
+            positions = f"tl.arange(0, {block * factor})"
             if axis is self.tiling.clustered and self.tiling.run < block:
-                run, places = self.tiling.run * factor, self.code.assign("place", places)
-                places = f"{places} // {run} * {run * self.tiling.cluster} + {places} % {run}"
-            text = " + ".join([*terms, *([places] if block > 1 else [])])
+                run, positions = self.tiling.run * factor, self.code.assign("lane", positions)
+                positions = (
+                    f"{positions} // {run} * {run * self.tiling.cluster} + {positions} % {run}"
+                    if run > 1
+                    else f"{positions} * {self.tiling.cluster}"
+                )
+            text = " + ".join([*terms, *([positions] if block > 1 else [])])
             if self._needs_cap(axis, factor):
                 count = self.tiling.vectors[axis] * factor
                 # With no contiguity at all, Triton would lay the threads along the rows.
                 text = f"tl.max_contiguous({text}, {count})" if count > 1 else f"tl.multiple_of({text}, 1)"
-            if self.tiling.folds > 1:
-                text = f"{text} + tl.arange(0, {self.tiling.folds})[:, None] * {block * factor}"
+            if self.tiling.wraps > 1:
+                text = f"{text} + tl.arange(0, {self.tiling.wraps})[:, None] * {block * factor}"
             name = self.coordinates[axis, doubled] = self.code.assign("paired_col" if doubled else wanted, text)
             if not isinstance(axis.extent, int) or axis.extent % self.tiling.stride(axis):
                 limit = int(extent) * 2 if doubled else extent
@@ -101,12 +105,12 @@ class Tile:
     def bind_outer(self, axes: Iterable[Axis], flat: str, wanted: str) -> None:
         """Define the coordinates of outer axes from one counter through all of them."""
         merged = self.section.merged(list(axes))
-        for place, axis in reversed(list(enumerate(merged))):
+        for position, axis in reversed(list(enumerate(merged))):
             self.counters[axis] = self.code.assign(wanted if axis is merged[-1] else "outer", f"{flat}.to(tl.int64)")
             self.names[axis] = self.counters[axis]
-            if place:
+            if position:
                 size = self.parameters.count(self.section.extents[axis], "size")
-                self.names[axis] = self.code.assign(f"{wanted}{place}", f"({flat} % {size}).to(tl.int64)")
+                self.names[axis] = self.code.assign(f"{wanted}{position}", f"({flat} % {size}).to(tl.int64)")
                 flat = self.code.assign("quotient", f"{flat} // {size}")
         for axis in axes:
             self.names.setdefault(axis, "")
@@ -119,9 +123,7 @@ class Tile:
         self.bind_outer(self.section.rows, flat, "row")
 
     def terms(self, index: Index, sides: Sides, doubled: Axis | None = None) -> list[str]:
-        texts: dict[Value, str | None] = dict.fromkeys(
-            {*self.section.groups, *self.section.rows} - set(self.section.extents)
-        )
+        texts: dict[Value, str | None] = dict.fromkeys(self.section.outer - set(self.section.extents))
         # Where an operand is contiguous through outer axes, the innermost one's counter stands for them all.
         for axes in (self.section.groups, self.section.rows):
             pairs = itertools.takewhile(lambda pair: index.runs_through(*pair), itertools.pairwise(axes))
@@ -144,7 +146,7 @@ class Tile:
         """Whether a term that is counted in 32 bits needs more."""
         if isinstance(value, Axis) and value in self.tiling.blocks:
             return not value.is_inner or expr.factors(expr.product(coefficient, value.extent))[0] >= 2**28
-        return value.op == "chunk"
+        return isinstance(value, SplitNumber)
 
     def sum_of(self, index: Index, sides: Sides) -> str:
         return " + ".join(self.terms(index, sides)).replace("+ -", "- ")

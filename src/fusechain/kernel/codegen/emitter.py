@@ -13,10 +13,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...graph.chain import topological
-from ...steps.reductions import COMBINE, neutral
-from ..lower.values import Axis, Value, Write, choices
+from ...graph.nodes import Step
+from ...steps.arithmetic import add
+from ..lower.values import Axis, Folded, Load, SplitNumber, Value, Write, choices
 from ..schedule.tiling import outermost_first
-from .coordinates import ROWS, Sides
+from ..target import Target
+from .coordinates import ROWS, Sides, Tile
 from .parameters import type_name
 from .statements import Statements, literal
 
@@ -26,7 +28,7 @@ class Accumulate:
     """Join `value` into the variable `name`, which spans `axes`."""
 
     name: str
-    op: str
+    step: Step
     value: Value
     axes: frozenset[Axis]
 
@@ -38,33 +40,37 @@ class Accumulate:
 Sink = Write | Accumulate
 
 
-class Emitter(Statements):
-    def emit(self, program: str, chunks: str) -> None:
-        """Write the section for the program numbered `program`. A sum across rows is shared among `chunks`."""
-        code, section, tiling = self.code, self.section, self.tiling
-        self._loops = {*tiling.looped, *([ROWS] if section.sums_rows else [])}
+class Emitter:
+    def __init__(self, tile: Tile, target: Target) -> None:
+        self.tile, self.target, self.write = tile, target, Statements(tile, target)
+        self.code, self.section, self.tiling = tile.code, tile.section, tile.tiling
+        self._loops = {*self.tiling.looped, *([ROWS] if self.section.sums_rows else [])}
         self._passes = Counter[Axis]()
-        first = section.streamed_loads if tiling.late_tables else section.loads
-        self._early = set(topological(load for load in first if not load.reductions))
-        self._parts = {}
-        for axis, count in reversed(tiling.spread.items()):
+        first = self.section.streamed_loads if self.tiling.late_tables else self.section.loads
+        self._early = set(topological(load for load in first if not load.folds))  # What is loaded before all else.
+        self._parts: dict[Axis, str] = {}  # Which part of a spread axis this program takes.
+
+    def emit(self, program: str, splits: str) -> None:
+        """Write the section for the program numbered `program`. A sum across rows has `splits` partial sums."""
+        code, section, tiling = self.code, self.section, self.tiling
+        for axis, count in reversed(list(tiling.spread.items())):
             self._parts[axis] = code.assign("part", f"{program} % {count}")
-            program = code.assign("program", f"{program} // {count}")
+            program = code.assign("program", f"{program} // {count}", is_temporary=True)
         if section.sums_rows:
-            chunk = code.assign("chunk", f"{program} % {chunks}") if section.groups else program
-            self.names |= {value: chunk for value in section.values if value.op == "chunk"}
-            self.bind_outer(section.groups, f"({program} // {chunks})", "sample")
-            self._stride = _times(chunks, tiling.rows)
-            self._row_range = f"{_times(chunk, tiling.rows)}, {self.row_count}, {self._stride}"
+            split = code.assign("split", f"{program} % {splits}") if section.groups else program
+            self.tile.names |= {value: split for value in section.values if isinstance(value, SplitNumber)}
+            self.tile.bind_outer(section.groups, f"({program} // {splits})", "sample")
+            self._stride = _times(splits, tiling.rows)
+            self._row_range = f"{_times(split, tiling.rows)}, {self.tile.row_count}, {self._stride}"
         elif section.rows:
-            self.bind_rows(_times(program, tiling.rows))
+            self.tile.bind_rows(_times(program, tiling.rows))
         for axis in outermost_first(set(tiling.blocks) - self._loops):
-            self.bind(axis, self._start(axis))
+            self.tile.bind(axis, self._start(axis))
         if self.target.is_hopper_or_later:
-            code.add("tl.extra.cuda.gdc_wait()  # The kernel before this one may still be running.")
+            code.add("tl.extra.cuda.gdc_wait()", "{}  # The kernel before this one may still be running.")
         if tiling.ahead and not section.sums_rows:
             self._prefetch(f"{_times(program, tiling.rows)} + {tiling.ahead * tiling.rows}")
-        code.add("")
+        code.add("", form="")
         self._sum_rows() if section.sums_rows else self._block(section.writes, set())
         if self.target.is_hopper_or_later:
             code.add("tl.extra.cuda.gdc_launch_dependents()")
@@ -75,61 +81,67 @@ class Emitter(Statements):
 
     def _prefetch(self, first: str) -> None:
         """Bring the tile from the row `first` on into the L2 cache."""
-        outside = self.names, self.counters
-        for place in range(self.tiling.rows):
-            self.names, self.counters = dict(outside[0]), dict(outside[1])
-            row = self.code.assign("later", f"{first} + {place}" if place else first)
-            self.bind_outer(self.section.rows, row, "later_row")
+        outside = self.tile.names, self.tile.counters
+        for position in range(self.tiling.rows):
+            self.tile.names, self.tile.counters = dict(outside[0]), dict(outside[1])
+            row = self.code.assign("later", f"{first} + {position}" if position else first)
+            self.tile.bind_outer(self.section.rows, row, "later_row")
             for buffer, (start, length) in self.section.streamed_spans.items():
-                pointer = " + ".join([self.parameters.pointer(buffer), *self.terms(start, (ROWS,))])
+                pointer = " + ".join([self.tile.parameters.pointer(buffer), *self.tile.terms(start, (ROWS,))])
                 length //= self.tiling.cluster
                 if self.tiling.clustered:
                     pointer += f" + {self._parts[self.tiling.clustered]} * {length}"
                 if (size := length * buffer.dtype.itemsize) >= 16:  # It moves only whole runs of 16 bytes.
-                    self.code.add(f"prefetch({pointer}, {size}, {row} < {self.row_count})")
-        self.names, self.counters = outside
+                    self.code.add(f"device.prefetch({pointer}, {size}, {row} < {self.tile.row_count})")
+        self.tile.names, self.tile.counters = outside
 
     def _sum_rows(self) -> None:
         totals = [write for write in self.section.writes if write.summed]
         # The total for a row too wide for registers builds up in memory.
         in_memory = [write for write in totals if self._loops_of(write.address)]
         self._block([write.cleared() for write in in_memory], set())
-        held = {write: self._accumulator("sum", write.value, write.axes) for write in totals if write not in in_memory}
+        held = {write: self._accumulator(add, write.value, write.axes) for write in totals if write not in in_memory}
         self._block([held.get(write, write) for write in self.section.writes], set())
         for write, total in held.items():
-            self.store(write, self.reduced("sum", total.name, self._kept(total.axes), self.own(write.summed)))
+            self.write.store(
+                write, self.write.folded(add, total.name, self._kept(total.axes), self.tile.own(write.summed))
+            )
 
     def _loops_of(self, item: Value | Sink) -> set[Axis]:
-        return self.own(item.axes) & self._loops
+        return self.tile.own(item.axes) & self._loops
 
     def _block(self, sinks: Sequence[Sink], entered: set[Axis]) -> None:
         """Write what the sinks need and this scope can compute, then the sinks, in further loops where they must be."""
         roots = [operand for sink in sinks for operand in sink.operands]
-        pending = topological(roots, lambda value: () if value in self.names else value.operands)
-        ready = [value for value in pending if value not in self.names and self._loops_of(value) <= entered]
+        pending = topological(roots, lambda value: () if value in self.tile.names else value.operands)
+        ready = [value for value in pending if value not in self.tile.names and self._loops_of(value) <= entered]
         # Loads come first, so that their latencies overlap, and those that need no other lead.
         ready.sort(key=lambda value: 2 if value not in self._early else int(value.needs_load))
-        fenced = [value for value in ready if value in self._early and value.op == "load" and self.tiling.fence]
+        fenced = [value for value in ready if value in self._early and isinstance(value, Load) and self.tiling.fence]
         here = [sink for sink in sinks if self._loops_of(sink) <= entered]
         waiting = here
         for value in ready:
-            if fenced and all(load in self.names for load in fenced):
-                self.code.add("issue_loads()")
+            if fenced and all(load in self.tile.names for load in fenced):
+                self.code.add("device.issue_loads()")
                 fenced = []
-            if value in self.names:
+            if value in self.tile.names:
                 continue
             if value.reduced:  # A store that is ready can drain while the threads wait for each other.
                 done = [sink for sink in waiting if isinstance(sink, Write) and self._can_store_now(sink)]
-                self.store_all(done)
+                self.write.store_all(done)
                 waiting = [sink for sink in waiting if sink not in done]
             if self._loops.intersection(value.reduced):
-                alike = [other for other in ready if other not in self.names and other.reduced == value.reduced]
-                self._looped_reductions([other for other in alike if other.reductions == value.reductions], entered)
+                alike = [
+                    x
+                    for x in self.section.folds
+                    if x in ready and x not in self.tile.names and x.reduced == value.reduced
+                ]
+                self._looped_folds([other for other in alike if other.folds == value.folds], entered)
             else:
-                self.define(value)
+                self.write.define(value)
         self._finish(waiting)
         rest = [sink for sink in sinks if sink not in here]
-        firsts = [self.ordered(self._loops_of(sink) - entered)[0] for sink in rest]
+        firsts = [self.tile.ordered(self._loops_of(sink) - entered)[0] for sink in rest]
         for axis in dict.fromkeys(firsts):
             with self._loop(axis):
                 self._block([sink for sink, first in zip(rest, firsts) if first is axis], entered | {axis})
@@ -137,74 +149,81 @@ class Emitter(Statements):
     def _finish(self, sinks: Sequence[Sink]) -> None:
         stores = [sink for sink in sinks if isinstance(sink, Write) and not sink.summed]
         if not all(map(self._can_store_now, stores)):
-            self.code.add("tl.debug_barrier()  # In place: every thread has loaded before any stores.")
-        self.store_all(stores)
+            self.code.add("tl.debug_barrier()", "{}  # In place: every thread has loaded before any stores.")
+        self.write.store_all(stores)
         for sink in sinks:
             if isinstance(sink, Accumulate):
-                sides = self.sides(sink.axes)
+                sides = self.tile.sides(sink.axes)
                 # Masked along the sides that it keeps too, a total takes no registers for its padding.
-                text = self.padded(sink.op, sink.value, sides, sink.axes)
+                text = self.write.padded(sink.step, sink.value, sides, sink.axes)
                 if self._kept(sink.axes) != sides:
-                    text = self.reduced(sink.op, text, sides, [ROWS])
-                self.code.add(f"{sink.name} = {COMBINE[sink.op].text(sink.name, text)}")
+                    text = self.write.folded(sink.step, text, sides, [ROWS])
+                self.code.add(sink.step.triton.format(sink.name, text), f"{sink.name} = {{}}")
             elif sink.summed:
-                self.add_in_memory(sink)
+                self.write.add_in_memory(sink)
 
     def _can_store_now(self, write: Write) -> bool:
         """In place, that needs no barrier if each thread overwrites only what it alone has loaded, and waited for."""
-        if write.summed or any(operand not in self.names for operand in write.operands):
+        if write.summed or any(operand not in self.tile.names for operand in write.operands):
             return False
-        lost = [load for load in self.section.loads if any(map(write.address.may_meet, choices(load.operands[0])))]
+        lost = [load for load in self.section.loads if any(map(write.address.may_meet, choices(load.address)))]
         if not lost:
             return True
-        sides, awaited = self.sides(write.axes), topological([write.value], lambda v: () if v.reduced else v.operands)
-        is_dealt_out = math.prod(self.shape(sides)) >= self.tiling.threads * self.vector(sides)
-        return is_dealt_out and all(load.operands[0] is write.address and load in awaited for load in lost)
+        sides, awaited = (
+            self.tile.sides(write.axes),
+            topological([write.value], lambda v: () if v.reduced else v.operands),
+        )
+        is_unshared = math.prod(self.tile.shape(sides)) >= self.tiling.threads * self.tile.vector(sides)
+        return is_unshared and all(load.address is write.address and load in awaited for load in lost)
 
     @contextlib.contextmanager
     def _loop(self, axis: Axis) -> Iterator[None]:
-        outside = self.names, self.coordinates, self.masks
-        self.names = {value: name for value, name in self.names.items() if axis not in self.own(value.axes)}
-        self.coordinates, self.masks = dict(self.coordinates), dict(self.masks)
+        outside = self.tile.names, self.tile.coordinates, self.tile.masks
+        self.tile.names = {
+            value: name for value, name in self.tile.names.items() if axis not in self.tile.own(value.axes)
+        }
+        self.tile.coordinates, self.tile.masks = dict(self.tile.coordinates), dict(self.tile.masks)
         start = self.code.name("first_row" if axis is ROWS else "start")
         if axis is ROWS:
-            with self.code.block(f"for {start} in tl.range({self._row_range}, num_stages={self.tiling.stages})"):
+            with self.code.block(
+                f"for {start} in {{}}", f"tl.range({self._row_range}, num_stages={self.tiling.stages})"
+            ):
                 if self.tiling.ahead:
                     self._prefetch(f"{start} + {_times(self._stride, self.tiling.ahead)}")
-                self.bind_rows(start)
+                self.tile.bind_rows(start)
                 yield
         else:
             self._passes[axis] += 1
-            extent, stride = self.parameters.count(axis.extent, "terms"), self.tiling.stride(axis)
+            extent, stride = self.tile.parameters.count(axis.extent, "terms"), self.tiling.stride(axis)
             # Unrolled, a long loop is no faster, and its passes share addresses until they spill.
-            is_long = isinstance(axis.extent, int) and axis.extent > 2 * stride
-            end = self.parameters.hidden(int(extent), "columns") if is_long else extent
-            with self.code.block(f"for {start} in tl.range(0, {end}, {stride})"):
+            is_long = axis.length > 2 * stride
+            end = self.tile.parameters.hidden(int(extent), "columns") if is_long else extent
+            with self.code.block(f"for {start} in {{}}", f"tl.range(0, {end}, {stride})"):
                 if axis.is_inner and self._passes[axis] % 2 == 0:  # Go backwards, from where the cache is warmest.
                     start = f"({(int(extent) - 1) // stride * stride} - {start})"
-                self.bind(axis, [start, *self._start(axis)])
+                self.tile.bind(axis, [start, *self._start(axis)])
                 yield
-        self.names, self.coordinates, self.masks = outside
+        self.tile.names, self.tile.coordinates, self.tile.masks = outside
 
     def _kept(self, axes: frozenset[Axis]) -> Sides:
         """The sides of a running total. Rows that lie in one thread are added up at once, to save registers."""
-        sides = self.sides(axes)
-        is_in_thread = len(sides) == 2 and self.block(sides[1]) >= self.tiling.threads * self.vector(sides)
+        sides = self.tile.sides(axes)
+        is_in_thread = len(sides) == 2 and self.tile.block(sides[1]) >= self.tiling.threads * self.tile.vector(sides)
         return sides[1:] if is_in_thread and sides[0] is ROWS else sides
 
-    def _accumulator(self, op: str, value: Value, axes: frozenset[Axis]) -> Accumulate:
-        shape, start = self.shape(self._kept(axes)), literal(neutral(op, value.dtype))
+    def _accumulator(self, step: Step, value: Value, axes: frozenset[Axis]) -> Accumulate:
+        shape, start = self.tile.shape(self._kept(axes)), literal(step.neutral(value.dtype))
         name = self.code.assign("running", f"tl.full({shape}, {start}, {type_name(value.dtype)})")
-        return Accumulate(name, op, value, axes)
+        return Accumulate(name, step, value, axes)
 
-    def _looped_reductions(self, values: Sequence[Value], entered: set[Axis]) -> None:
-        totals = [self._accumulator(value.op, value.operands[0], value.axes | {*value.reduced}) for value in values]
-        outside, self.eviction = self.eviction, "last"
+    def _looped_folds(self, values: Sequence[Folded], entered: set[Axis]) -> None:
+        totals = [self._accumulator(value.step, value.operands[0], value.axes | {*value.reduced}) for value in values]
+        outside, self.write.eviction = self.write.eviction, "last"
         self._block(totals, entered - set(values[0].reduced))
-        self.eviction = outside
+        self.write.eviction = outside
         for value, total in zip(values, totals):
-            text = self.reduced(value.op, total.name, self._kept(total.axes), value.reduced)
-            self.names[value] = self.code.assign(value.op, text)
+            text = self.write.folded(value.step, total.name, self._kept(total.axes), value.reduced)
+            self.write.name(value, text)
 
 
 def _times(text: str, factor: int) -> str:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from ...graph import expr
-from ...graph.chain import Node, UnsupportedError
 from ...graph.code import Code
+from ...graph.errors import UnsupportedError
 from ...graph.expr import Expr, Size
+from ...graph.nodes import Buffer, Node
 from ..kernels import Parameter
 from ..layout import WIDEST_ACCESS, Layout
 
@@ -42,7 +44,7 @@ def type_name(dtype: torch.dtype) -> str:
 
 class Parameters:
     def __init__(
-        self, code: Code, layouts: Mapping[Node, Layout], names: Mapping[Expr, str], count_type: torch.dtype
+        self, code: Code, layouts: Mapping[Any, Layout], names: Mapping[Expr, str], count_type: torch.dtype
     ) -> None:
         self._code, self._layouts, self._names, self.count_type = code, layouts, names, count_type
         self._found: dict[tuple[Node | Expr, str], Parameter] = {}
@@ -58,8 +60,8 @@ class Parameters:
             self._found[argument, type] = Parameter(self._code.name(name), type, divisor, argument)
         return self._found[argument, type].name
 
-    def pointer(self, node: Node) -> str:
-        return self._add(node, f"*{_names(node.dtype)[0]}", f"{node.attrs[0]}_ptr", self._layouts[node].alignment)
+    def pointer(self, node: Buffer) -> str:
+        return self._add(node, f"*{_names(node.dtype)[0]}", f"{node.name}_ptr", self._layouts[node].alignment)
 
     def number(self, value: Expr, dtype: torch.dtype) -> str:
         return self._add(value, _names(dtype)[0], self._names.get(value, "number"))
@@ -79,7 +81,7 @@ class Parameters:
         if isinstance(symbolic := expr.product(*atoms), Expr):
             owners = [self._strides[atom] for atom in atoms if atom in self._strides]
             divisor = math.prod(self._layouts[node].alignment // node.dtype.itemsize for node in owners)
-            name = f"{owners[0].attrs[0]}_stride" if owners else "size"
+            name = f"{owners[0].name}_stride" if owners else "size"
             factors.insert(0, self._add(symbolic, "i64", name, min(divisor, WIDEST_ACCESS)))
         return factors
 

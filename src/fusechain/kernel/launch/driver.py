@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -31,6 +32,7 @@ class NoClustersError(Exception):
     """The device can't run a kernel's cluster. `target_of` now says so, and a kernel built anew will run."""
 
 
+_log = logging.getLogger(__name__)
 _NOTHING = "import triton\n@triton.jit\ndef nothing():\n    pass\n"
 
 _started: dict[Any, tuple[Future[Any], Future[Any]]] = {}
@@ -43,6 +45,11 @@ def target_of(device: torch.device) -> Target | None:
     """None for a device that takes the PyTorch path."""
     target = _architecture(device)
     return replace(target, cluster=1) if target and device in _without_clusters else target
+
+
+def target_or_h100(device: torch.device) -> Target:
+    """For looking at a kernel that won't run."""
+    return target_of(device) or Target.named("sm_90")
 
 
 @functools.cache
@@ -82,6 +89,7 @@ def start(kernel: Kernel, target: Target, device: torch.device) -> tuple[Future[
     with _lock, cache.guarded():
         earlier = _started[key][0] if key in _started else None
         if earlier is None or (earlier.done() and earlier.exception()):  # The cause may have been mended since.
+            _log.info("compiling or fetching %s for %s: this process has no such kernel yet", kernel.name, device)
             syntax = work.syntax()
             launcher = _in_background(lambda: triton.build_launcher(syntax))
             _started[key] = _in_background(build), launcher
@@ -128,7 +136,7 @@ def load(kernel: Kernel, target: Target, device: torch.device) -> Loaded:
 def _resident(compiled: Any, launcher: triton.Launcher, kernel: Kernel, device: torch.device) -> int:
     """It is 0 if the kernel's cluster can't run, as on a small MIG slice."""
     gpu, shared = torch.cuda.get_device_properties(device), compiled.metadata.shared
-    registers = -(-max(launcher.registers, 1) // 8) * 8 * kernel.threads  # They are handed out in eights.
+    registers = -(-max(launcher.registers, 1) // 8) * 8 * kernel.threads  # They come in eights.
     # The driver keeps 1 KiB of shared memory for each program.
     limits = (REGISTERS // registers, gpu.shared_memory_per_multiprocessor // (shared + 1024), 1024 // kernel.threads)
     each = max(min(limits), 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ...graph.chain import UnsupportedError
+from ...graph.errors import UnsupportedError
 from .sections import Section
 from .values import Address, Axis, Index
 
@@ -16,7 +16,7 @@ def conflicts(reader: Section, writer: Section) -> Iterator[tuple[Address, Addre
 
 def is_safe(section: Section, divided: Collection[Axis]) -> bool:
     """Whether each element is read and written at the same point of the outer axes and of those `divided`."""
-    divided = {*section.groups, *section.rows, *divided}
+    divided = {*section.outer, *divided}
     for read, write in conflicts(section, section):
         if not write.axes & divided <= {value for index in write.indexes for value in index.values}:
             return False
@@ -41,6 +41,6 @@ def check(divided: Mapping[Section, Collection[Axis]]) -> None:
         for reader in divided:
             if (found := next(conflicts(reader, writer), None)) and (reader is not writer or not is_safe(writer, axes)):
                 raise UnsupportedError(
-                    f"{found[1].buffer.attrs[0]} is changed in place while other rows still need its old values; "
+                    f"{found[1].buffer.name} is changed in place while other rows still need its old values; "
                     "write to another tensor"
                 )

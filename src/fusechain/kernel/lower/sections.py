@@ -9,10 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...graph import expr
-from ...graph.chain import Node, topological
+from ...graph.chain import topological
 from ...graph.expr import Size
+from ...graph.nodes import Buffer, Node
 from ..layout import Layout
-from .values import Address, Axis, Index, Value, Write, choices
+from .values import Address, Axis, Folded, Index, Load, Position, Value, Write, choices
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,23 +35,35 @@ class Section:
         return [value for value in self.values if isinstance(value, Address)]
 
     @functools.cached_property
-    def loads(self) -> list[Value]:
-        return [value for value in self.values if value.op == "load"]
+    def loads(self) -> list[Load]:
+        return [value for value in self.values if isinstance(value, Load)]
+
+    @functools.cached_property
+    def folds(self) -> list[Folded]:
+        return [value for value in self.values if isinstance(value, Folded)]
+
+    @property
+    def stores(self) -> list[Address]:
+        return [write.address for write in self.writes if not write.summed]
+
+    @property
+    def outer(self) -> frozenset[Axis]:
+        return frozenset([*self.groups, *self.rows])
 
     @property
     def reads(self) -> list[Address]:
-        return [address for load in self.loads for address in choices(load.operands[0])]
+        return [address for load in self.loads for address in choices(load.address)]
 
     @functools.cached_property
-    def streamed_loads(self) -> list[Value]:
+    def streamed_loads(self) -> list[Load]:
         """The loads that differ for every row and head, unlike those of weights and tables."""
-        per_row = [load for load in self.loads if {*self.groups, *self.rows} <= load.axes]
+        per_row = [load for load in self.loads if self.outer <= load.axes]
         return [load for load in per_row if not any(load.axes < other.axes for other in per_row)]
 
     @functools.cached_property
-    def streamed_spans(self) -> dict[Node, tuple[Index, int]]:
+    def streamed_spans(self) -> dict[Buffer, tuple[Index, int]]:
         """For each tensor of which a row reads one run of memory, where that starts and how many elements it has."""
-        parts: dict[Node, list[tuple[Index, Index]]] = {}
+        parts: dict[Buffer, list[tuple[Index, Index]]] = {}
         for address, *conditions in (load.operands for load in self.streamed_loads):
             if isinstance(address, Address) and not conditions:
                 inner = tuple(term for term in address.offset.terms if isinstance(term[0], Axis) and term[0].is_inner)
@@ -61,7 +74,7 @@ class Section:
             outers, inners = zip(*found)
             first, last = min(inner.offset for inner in inners), max(inner.span()[1] for inner in inners)
             read = sum(math.prod(axis.extent for axis in inner.values) for inner in inners)
-            is_plain = len(set(outers)) == 1 and {*self.groups, *self.rows}.issuperset(outers[0].values)
+            is_plain = len(set(outers)) == 1 and self.outer.issuperset(outers[0].values)
             if is_plain and last - first < read:
                 spans[buffer] = outers[0] + first, last - first + 1
         return spans
@@ -70,15 +83,15 @@ class Section:
     def waiting(self) -> list[set[Value]]:
         """For each reduction, the values of the row that exist before it and are needed after it."""
         steps: list[Value | Write] = [*self.values, *self.writes]
-        born = {value: 0 if value in self.streamed_loads else place for place, value in enumerate(self.values)}
-        last_use = {operand: place for place, step in enumerate(steps) for operand in step.operands}
+        born = {value: 0 if value in self.streamed_loads else position for position, value in enumerate(self.values)}
+        last_use = {operand: position for position, step in enumerate(steps) for operand in step.operands}
         # A store is issued as soon as it can be, and whatever comes from no load is cheap to compute again.
         for write in self.writes:
-            uses = (place for place, value in enumerate(self.values) if write.value in value.operands)
+            uses = (position for position, value in enumerate(self.values) if write.value in value.operands)
             last_use[write.value] = max(uses, default=0)
-        kept = [v for v in self.values if (v.op == "load" or v.needs_load) and not isinstance(v, Address)]
-        places = [place for place, value in enumerate(self.values) if value.reduced]
-        return [{value for value in kept if born[value] < place < last_use[value]} for place in places]
+        kept = [v for v in self.values if (isinstance(v, Load) or v.needs_load) and not isinstance(v, Address)]
+        positions = [position for position, value in enumerate(self.values) if value.reduced]
+        return [{value for value in kept if born[value] < position < last_use[value]} for position in positions]
 
     def merged(self, axes: Sequence[Axis]) -> list[Axis]:
         return [axis for axis in axes if axis in self.extents]
@@ -96,8 +109,10 @@ def sections(writes: Sequence[Write], layouts: Mapping[Node, Layout]) -> list[Se
         summed = {write.summed_rows} if write.summed else next(filter(None, sums), set())
         joined = [group for group, own in zip(joined, sums) if own <= summed]
         grouped = [group for group in grouped if group not in joined] + [[*itertools.chain(*joined), write]]
-    place = {write: number for number, write in enumerate(writes)}
-    ordered = sorted((sorted(group, key=place.__getitem__) for group in grouped), key=lambda group: place[group[0]])
+    position = {write: number for number, write in enumerate(writes)}
+    ordered = sorted(
+        (sorted(group, key=position.__getitem__) for group in grouped), key=lambda group: position[group[0]]
+    )
     return [_section(group, frozenset().union(*(write.summed_rows for write in group)), layouts) for group in ordered]
 
 
@@ -107,9 +122,9 @@ def _belong_together(a: Write, b: Write) -> bool:
     if outer_a != outer_b:
         return False
     pairs = itertools.product(a.addresses, b.addresses)
-    # Sums of different shares would only wait for each other.
-    shares_a, shares_b = ({x for address in w.addresses for x in address.axes if not x.is_inner} for w in (a, b))
-    is_alike = a.axes == b.axes and shares_a - outer_a == shares_b - outer_b
+    # Sums of different partial sums would only wait for each other.
+    splits_a, splits_b = ({x for address in w.addresses for x in address.axes if not x.is_inner} for w in (a, b))
+    is_alike = a.axes == b.axes and splits_a - outer_a == splits_b - outer_b
     return is_alike or any(p.may_meet(q) and (_is_main(p, a) or _is_main(q, b)) for p, q in pairs)
 
 
@@ -126,15 +141,15 @@ def _section(writes: list[Write], summed: frozenset[Axis], layouts: Mapping[Node
     groups = tuple(axis for axis in outer if summed and axis not in summed)
     rows = tuple(axis for axis in outer if axis not in groups)
     indexes = [value.offset for value in values if isinstance(value, Address)]
-    indexes += [value.attrs[0] for value in values if value.op == "index"]
+    indexes += [value.index for value in values if isinstance(value, Position)]
     return Section(tuple(writes), tuple(values), groups, rows, _merge(groups, indexes) | _merge(rows, indexes))
 
 
 def _memory_order(write: Write, layouts: Mapping[Node, Layout]) -> list[Axis]:
     outer = [axis for axis in write.domain if not axis.is_inner]
     order = layouts[write.address.buffer].order
-    places = {value: place for place, axis in enumerate(order) for value in write.address.indexes[axis].values}
-    return sorted(outer, key=places.__getitem__) if places.keys() >= set(outer) else outer
+    positions = {value: position for position, axis in enumerate(order) for value in write.address.indexes[axis].values}
+    return sorted(outer, key=positions.__getitem__) if positions.keys() >= set(outer) else outer
 
 
 def _merge(axes: Sequence[Axis], indexes: Collection[Index]) -> dict[Axis, Size]:

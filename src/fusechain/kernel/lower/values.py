@@ -7,43 +7,83 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from ...graph import expr
-from ...graph.chain import Node, topological
-from ...graph.expr import Size
+from ...graph.chain import topological
+from ...graph.expr import Number, Size
+from ...graph.nodes import Buffer, Step
 
 _serials = itertools.count()
 
 
 class Value:
-    """A step applied to other values, or one of:
+    """One element of something, for each point of its `axes`."""
 
-    ``number``, whose attribute is the number; ``index``, an `Index` as a value; ``chunk``, the share of a sum over
-    rows that this program holds; ``load``, of an address where all further operands are true.
-    A reduction's attributes are the axes that it removes.
-    """
-
-    def __init__(self, op: str, operands: tuple[Value, ...], dtype: torch.dtype, attrs: tuple[Any, ...] = ()) -> None:
-        self.op, self.operands, self.dtype, self.attrs = op, operands, dtype, attrs
-        self.serial = next(_serials)
-        self.reduced: tuple[Axis, ...] = tuple(attr for attr in attrs if isinstance(attr, Axis))
-        self.axes: frozenset[Axis] = axes_of(operands).difference(self.reduced)
-        # How many reductions, one after another, and whether any load must come before it.
-        self.reductions: int = max((operand.reductions for operand in operands), default=0) + bool(self.reduced)
-        self.needs_load: bool = any(operand.op == "load" or operand.needs_load for operand in operands)
+    def __init__(self, operands: tuple[Value, ...], dtype: torch.dtype, reduced: tuple[Axis, ...] = ()) -> None:
+        self.operands, self.dtype, self.reduced, self.serial = operands, dtype, reduced, next(_serials)
+        self.axes: frozenset[Axis] = axes_of(operands).difference(reduced)
+        self.label = ""
+        # How many folds, one after another, and whether any load must come before it.
+        self.folds: int = max((operand.folds for operand in operands), default=0) + bool(reduced)
+        self.needs_load: bool = any(isinstance(operand, Load) or operand.needs_load for operand in operands)
 
 
 class Axis(Value):
     """A counter from 0 to `extent`. Inner axes have static extents; outer ones count rows."""
 
     def __init__(self, extent: Size) -> None:
-        super().__init__("axis", (), torch.int32)
+        super().__init__((), torch.int32)
         self.extent, self.axes = extent, frozenset([self])
-        self.is_inner = isinstance(extent, int)
+        self.is_inner, self.length = isinstance(extent, int), extent if isinstance(extent, int) else 0
         self.rank = 0  # The higher, the further out it lies in a tile.
+
+
+class Scalar(Value):
+    def __init__(self, number: Number, dtype: torch.dtype) -> None:
+        super().__init__((), dtype)
+        self.number = number
+
+
+class Computed(Value):
+    def __init__(self, step: Step, operands: tuple[Value, ...], dtype: torch.dtype) -> None:
+        super().__init__(operands, dtype)
+        self.step = step
+
+
+class Folded(Value):
+    def __init__(self, step: Step, operand: Value, reduced: tuple[Axis, ...]) -> None:
+        super().__init__((operand,), operand.dtype, reduced)
+        self.step = step
+
+
+class Load(Value):
+    """It reads an address, or a choice among addresses, where all its `conditions` hold."""
+
+    def __init__(self, address: Value, conditions: tuple[Value, ...]) -> None:
+        super().__init__((address, *conditions), address.dtype)
+        self.address, self.conditions = address, conditions
+
+
+class Position(Value):
+    """An index as a number."""
+
+    def __init__(self, index: Index) -> None:
+        super().__init__(index.values, torch.int64)
+        self.index = index
+
+
+class Asserted(Value):
+    """Its first operand, which must be true wherever the others are."""
+
+
+class SplitNumber(Value):
+    """Which of the partial sums across rows this program makes."""
+
+
+def step_of(value: Value) -> Step | None:
+    return value.step if isinstance(value, Computed) else None
 
 
 def axes_of(values: Iterable[Value]) -> frozenset[Axis]:
@@ -100,9 +140,13 @@ class Index:
 class Address(Value):
     """The element of `buffer` at `indexes`, which lies `offset` elements from its start."""
 
-    def __init__(self, buffer: Node, indexes: tuple[Index, ...], offset: Index) -> None:
-        super().__init__("address", offset.values, buffer.dtype)
+    def __init__(self, buffer: Buffer, indexes: tuple[Index, ...], offset: Index) -> None:
+        super().__init__(offset.values, buffer.dtype)
         self.buffer, self.indexes, self.offset = buffer, indexes, offset
+
+    @property
+    def is_scattered(self) -> bool:
+        return any(not isinstance(term, Axis) and term.axes == self.axes for term in self.operands)
 
     def may_meet(self, other: Address) -> bool:
         spans = zip(map(Index.span, self.indexes), map(Index.span, other.indexes))
@@ -142,5 +186,5 @@ class Write:
 
     def cleared(self) -> Write:
         """The write that zeroes what this one adds to."""
-        zero = Value("number", (), self.value.dtype, (0.0,))
+        zero = Scalar(0.0, self.value.dtype)
         return Write(self.address, zero, (), tuple(a for a in self.domain if a not in self.summed), frozenset())

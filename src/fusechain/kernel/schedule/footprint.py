@@ -1,45 +1,103 @@
-"""What a tile of a section moves and holds: the measures by which `tiler` and `loading` decide.
-
-The percentages are shares of copy speed on an H100.
-"""
+"""What a tile of a section moves and holds: the measures by which the schedules decide."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ...graph import expr
-from ...graph.chain import Node
-from ...steps import STEPS
-from ..layout import Layout
+from ...graph.nodes import Node
+from ..layout import WIDEST_ACCESS, Layout
 from ..lower.sections import Section
-from ..lower.values import Address, Axis, Value
+from ..lower.values import Address, Axis, Computed, Value
+from ..target import Target
 from .tiling import Tiling, outermost_first
+from .tuning import Thresholds
 
 
+@dataclass(frozen=True)
 class Footprint:
-    """Its `tiling` starts as one whole row in a program. The measures follow any change to that."""
+    section: Section
+    launch: Sequence[Section]  # All the sections of its kernel.
+    target: Target
+    tiling: Tiling
+    shapes: list[frozenset[Axis]]  # The axes of each write, and of each value that is folded.
+    per_row: list[Address]  # Those that differ from row to row.
+    is_misaligned: bool
 
-    def __init__(self, section: Section, layouts: Mapping[Node, Layout], threads: int) -> None:
-        self.section, outer = section, {*section.groups, *section.rows}
-        self.reductions = [value for value in section.values if value.reduced]
-        self.shapes = [write.axes for write in section.writes] + [v.axes | set(v.reduced) for v in self.reductions]
-        self.axes = outermost_first(frozenset().union(*self.shapes) - outer)
-        self.per_row = [address for address in section.addresses if outer <= address.axes] or section.addresses
-        self.stores = [write.address for write in section.writes if not write.summed]
-        self.streams = [*(section.streamed_loads or section.loads), *self.stores]
-
-        # A misaligned input is loaded value by value, while the other tensors keep their vectors: 93% against 80%.
-        # That doesn't pay in the short runs of heads, nor in a sum across rows.
-        inputs = {read.buffer for read in section.reads} - {store.buffer for store in self.stores}
-        excused = inputs if len(self.axes) == 1 and not section.sums_rows else set()
+    @staticmethod
+    def of_row(
+        section: Section, launch: Sequence[Section], layouts: Mapping[Node, Layout], target: Target
+    ) -> Footprint:
+        """With one whole row in a program."""
+        shapes = [write.axes for write in section.writes] + [fold.axes | {*fold.reduced} for fold in section.folds]
+        axes = outermost_first(frozenset().union(*shapes) - section.outer)
+        per_row = [address for address in section.addresses if section.outer <= address.axes] or section.addresses
+        # A misaligned input is loaded value by value, while the other tensors keep their vectors: 93% of copy speed
+        # against 80%. That doesn't pay in the short runs of heads, nor in a sum across rows.
+        inputs = {read.buffer for read in section.reads} - {store.buffer for store in section.stores}
+        excused = inputs if len(axes) == 1 and not section.sums_rows else set()
         alignments = {node: layout.alignment for node, layout in layouts.items()}
         alignments |= {node: layouts[node].best_alignment for node in excused}
-        self.is_misaligned = any(alignments[node] > layouts[node].alignment for node in excused)
-        blocks = {axis: power_of_two(axis.extent) if isinstance(axis.extent, int) else 1 for axis in self.axes}
-        self.tiling = Tiling(blocks, {axis: _vector(axis, self.per_row, alignments) for axis in self.axes}, threads)
-        self.vector = max([count for axis, count in self.tiling.vectors.items() if not axis.rank], default=1)
+        is_misaligned = any(alignments[node] > layouts[node].alignment for node in excused)
+        blocks = {axis: power_of_two(axis.length) if axis.is_inner else 1 for axis in axes}
+        vectors = {axis: _vector(axis, per_row, alignments) for axis in axes}
+        tiling = Tiling(blocks, vectors, target.tuning.plain.threads)
+        return Footprint(section, launch, target, tiling, shapes, per_row, is_misaligned)
+
+    def changed(self, **fields: Any) -> Footprint:
+        return replace(self, tiling=replace(self.tiling, **fields))
+
+    def halved(self, axis: Axis) -> Footprint:
+        return self.changed(blocks={**self.tiling.blocks, axis: self.tiling.blocks[axis] // 2})
+
+    @property
+    def limits(self) -> Thresholds:
+        return self.target.tuning.summing if self.section.sums_rows else self.target.tuning.plain
+
+    @property
+    def axes(self) -> list[Axis]:
+        """All but the rows, outermost first."""
+        return list(self.tiling.blocks)
+
+    @functools.cached_property
+    def vector(self) -> int:
+        """How many neighbouring columns a thread holds."""
+        return max([count for axis, count in self.tiling.vectors.items() if not axis.rank], default=1)
+
+    @property
+    def streams(self) -> list[Value]:
+        return [*(self.section.streamed_loads or self.section.loads), *self.section.stores]
+
+    @property
+    def inputs(self) -> int:
+        """How many rows it loads, counted as if in bf16, and rounded up to a power of two."""
+        return power_of_two(sum(map(self.element_bytes, self.section.streamed_loads)) // 2)
+
+    @property
+    def least(self) -> int:
+        """The fewest elements that keep the threads busy."""
+        return self.tiling.threads // (1 + self.is_light) * self.vector
+
+    @property
+    def budget(self) -> int:
+        """The bytes that a program should move. It takes more loads to hide scattered stores, if there are any."""
+        budget = max(self.least // self.vector // self.limits.threads, 1) * self.limits.program_bytes
+        if not any(store.is_scattered for store in self.section.stores):
+            return budget
+        return budget * 2 if self.section.loads else budget // WIDEST_ACCESS
+
+    def is_free(self, axis: Axis) -> bool:
+        """Whether programs can take parts of this axis without hearing from each other."""
+        others = [fold for fold in self.section.folds if axis not in fold.axes]
+        are_repeatable = all(
+            axis not in fold.reduced and self.tiling.size(fold.reduced) <= self.limits.repeated_fold for fold in others
+        )
+        return axis.is_inner and are_repeatable and all(axis in w.axes - w.summed for w in self.section.writes)
 
     def moved(self, values: Iterable[Value]) -> int:
         """Bytes in a row of the tile. Padding counts in a sum across rows, where it takes room in the pipeline."""
@@ -60,15 +118,10 @@ class Footprint:
         tiling, one_pass = self.tiling, self.tiling.threads * self.vector
 
         def registers(value: Value) -> int:
-            dealt = min(math.ceil(tiling.filled(value.axes) / one_pass) * one_pass, tiling.size(value.axes))
-            return 0 if value.axes.isdisjoint(axes) else dealt * self.element_bytes(value) // 4
+            padded = min(math.ceil(tiling.filled(value.axes) / one_pass) * one_pass, tiling.size(value.axes))
+            return 0 if value.axes.isdisjoint(axes) else padded * self.element_bytes(value) // 4
 
         return max((sum(map(registers, values)) for values in self.section.waiting), default=0)
-
-    @property
-    def room(self) -> int:
-        """How many of an SM's registers can be `held` without a spill. Totals across rows take some too."""
-        return 32768 if self.section.sums_rows else 40000
 
     @property
     def largest(self) -> int:
@@ -89,20 +142,19 @@ class Footprint:
 
     @property
     def is_sparse(self) -> bool:
-        """Whether a third of the tile is padding. Half as many threads then reach 97% against 88%."""
-        return self.fullness <= 0.7 and self.vector >= 4
+        """Whether much of the tile is padding."""
+        return self.fullness <= self.limits.sparse_fullness and self.vector >= 4
 
     @property
     def is_wide_sum(self) -> bool:
         """Its totals leave room for only a few programs on each processor."""
-        return self.section.sums_rows and bool(self.reductions) and self.width > 512
+        return self.section.sums_rows and bool(self.section.folds) and self.width > self.limits.narrow_width
 
     @property
     def is_heavy(self) -> bool:
         """Whether values need registers for long computations, as to quantise or for a sine."""
-        texts = [STEPS[value.op].triton or "" for value in self.section.values if value.op in STEPS]
         quantises = any(write.address.dtype.itemsize == 1 for write in self.section.writes)
-        return quantises or any("libdevice" in text for text in texts)
+        return quantises or any(isinstance(value, Computed) and value.step.is_costly for value in self.section.values)
 
     @property
     def is_light(self) -> bool:
@@ -111,11 +163,9 @@ class Footprint:
         A small batch is then done sooner: 2.1 µs against 2.7 for GeGLU's forward and backward.
         """
         section = self.section
-        waits = self.reductions or section.sums_rows or any(load.needs_load for load in section.loads)
-        # Heads that are padding cost nothing only while no threads are dealt to them.
-        is_padded = any(
-            axis.rank and isinstance(axis.extent, int) and axis.extent.bit_count() > 1 for axis in self.axes
-        )
+        waits = section.folds or section.sums_rows or any(load.needs_load for load in section.loads)
+        # More threads would put some on the heads that only pad the tile, where they'd idle.
+        is_padded = any(axis.rank and axis.is_inner and axis.length.bit_count() > 1 for axis in self.axes)
         return len(section.streamed_loads) > 1 and not waits and not is_padded
 
 

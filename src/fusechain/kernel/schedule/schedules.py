@@ -1,202 +1,223 @@
-"""How much of a section one program holds.
+"""The schedules: how much of a section one program holds, and with how many threads.
 
-It is a rule on widths and alignment alone, so a row's result never depends on how many rows there are.
-The percentages below are shares of copy speed on an H100.
+They depend on widths and alignment alone, so a row's result never depends on how many rows there are. Each takes the
+footprint of a tile, and returns a tiling. Their thresholds are in `tuning`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from ...graph.chain import Node
-from ..layout import WIDEST_ACCESS, Layout
+from ...graph.nodes import Node
+from ..layout import Layout
 from ..lower import hazards
 from ..lower.sections import Section
-from ..lower.values import Address, Axis
+from ..lower.values import Axis
 from ..target import Target
+from . import loads
 from .footprint import Footprint, power_of_two
-
-THREADS = 128
-# The most, where the rows leave a choice. Under 4 KB, programs can't start fast enough; over 12, small batches wait.
-PROGRAM_BYTES = 10_000
-RESIDENT = 32768  # The most elements of one tensor that a program keeps in registers.
+from .tiling import Tiling
+from .tuning import by_count
 
 
-def tile(sections: Sequence[Section], layouts: Mapping[Node, Layout], target: Target) -> list[Tiler]:
+def schedule(sections: Sequence[Section], layouts: Mapping[Node, Layout], target: Target) -> dict[Section, Tiling]:
     """For one launch. All sections get the most threads that any wants, and no clusters unless they agree on a size."""
-
-    def tilers(cluster: int) -> list[Tiler]:
-        wanted = [Tiler(section, layouts, THREADS, cluster).wanted_threads() for section in sections]
-        return [Tiler(section, layouts, max(target.warp_size, *wanted), cluster) for section in sections]
-
-    found = tilers(target.cluster)
-    return found if len({tiler.tiling.cluster for tiler in found} - {1}) <= 1 else tilers(1)
+    rows = [Footprint.of_row(section, sections, layouts, target) for section in sections]
+    threads = max(target.warp_size, *(_choose(row).wanted_threads for row in rows))
+    found = {row.section: _choose(row.changed(threads=threads)) for row in rows}
+    agree = len({tiling.cluster for tiling in found.values()} - {1}) <= 1
+    return found if agree else schedule(sections, layouts, replace(target, cluster=1))
 
 
-class Tiler(Footprint):
-    """Cuts a row, or adds more, until it suits a program."""
-
-    def __init__(self, section: Section, layouts: Mapping[Node, Layout], threads: int, cluster: int) -> None:
-        super().__init__(section, layouts, threads)
-        # A program's least elements, so that each thread has a whole vector, and the bytes that it should move.
-        served = threads // 2 if self.is_light else threads
-        self.least, self.budget = served * self.vector, max(served // THREADS, 1) * PROGRAM_BYTES
-        if any(map(_is_scattered, self.stores)):  # It takes more loads to hide such addresses, if there are any.
-            self.budget = self.budget * 2 if section.loads else self.budget // WIDEST_ACCESS
-
-        self.loop_over_shares()
-        self.spread()
-        self.form_cluster(cluster)
-        self.loop()
-        self.deal_runs()
-        self.group_rows()
-        self.fold()
-
-    def loop_over_shares(self) -> None:
-        """For the kernel that adds up the programs' shares of a sum across rows."""
-        if shares := [axis for axis in self.axes if not axis.is_inner]:
-            # Four vectors of fp32 for each thread, and the result. With more, ptxas has some loads wait for others.
-            self.tiling.looped, self.budget = shares, (4 + 1) * 4 * self.least
-            # A sum of wide rows, or one for each sample, has few shares.
-            elements, most = (2**17, 64) if self.section.groups or self.section.rows else (2**20, 256)
-            at_once = min(max(elements // self.largest, 8), most)
-            for shape in self.shapes:
-                self.tiling.blocks |= dict.fromkeys([axis for axis in shares if axis in shape][:1], at_once)
-
-    def spread(self) -> None:
-        """An axis that nothing reduces is divided among programs."""
-        tiling, writes = self.tiling, self.section.writes
-        for axis in self.axes:
-            is_free = all(axis in v.axes for v in self.reductions) and all(axis in w.axes - w.summed for w in writes)
-            whole = tiling.blocks[axis]
-            # 28 heads in one program reach 99%, as 16 and 12, 96%, and in place with their columns halved, 68%.
-            if whole != axis.extent and whole <= 64 and axis.rank > 0 and self.moved(self.streams) <= 1.5 * self.budget:
-                return
-            if is_free and isinstance(axis.extent, int) and hazards.is_safe(self.section, [*tiling.spread, axis]):
-                while tiling.blocks[axis] > 1 and self.moved(self.streams) > self.budget and self.largest > self.least:
-                    tiling.blocks[axis] //= 2
-                # Padding costs instructions: NVFP4 at width 8768 reaches 47% in two blocks, and 79% in nine.
-                while whole > 64 and self.vector >= 4 and self.largest > THREADS and tiling.fullness(axis) < 8 / 9:
-                    tiling.blocks[axis] //= 2
-                if tiling.blocks[axis] < whole:
-                    tiling.spread[axis] = math.ceil(axis.extent / tiling.blocks[axis])
-
-    def form_cluster(self, most: int) -> None:
-        """A wide row is divided among a cluster of programs: 98% against 80% for add + RMSNorm of width 19,446."""
-        tiling, section = self.tiling, self.section
-        part = 2048 if section.sums_rows else 4096  # What THREADS hold with room for several programs on an SM.
-        # Up to these widths, one program is as fast.
-        limit = 8192 if section.sums_rows or len(section.streamed_loads) > 1 else 12288
-        for axis in self.axes:
-            # Totals, as for each of several segments, take less room than rows.
-            width = max(self.width, self.widest(axis) // 2) if section.sums_rows else self.widest(axis)
-            # A narrower row is divided only to fit: 86% against 78% for the sandwich norm's backward at 7168.
-            wanted = self.widest(axis) / part if width > limit else self.held(axis) / self.room
-            if wanted > 1 and most > 1 and isinstance(axis.extent, int) and axis.extent > 3 and self.can_cluster(axis):
-                tiling.clustered, tiling.spread[axis] = axis, min(math.ceil(wanted), most, axis.extent // 2)
-                tiling.blocks[axis] = power_of_two(math.ceil(axis.extent / tiling.cluster))
-                return
-
-    def can_cluster(self, axis: Axis) -> bool:
-        """Only scalars are exchanged. Every program of the cluster stores them, so they can't be updated in place."""
-        section, tiling = self.section, self.tiling
-        across = [value for value in self.reductions if axis in value.reduced]
-        results = [*(value.axes for value in across), *(w.axes for w in section.writes if axis not in w.axes)]
-        return (
-            bool(across)
-            and all(tiling.size(axes) == 1 for axes in results)
-            and all(axis not in write.summed for write in section.writes)
-            and all(axis in write.axes for _, write in hazards.conflicts(section, section))
-            and hazards.is_safe(section, [*tiling.spread, axis])
-        )
-
-    def loop(self) -> None:
-        """What is still too wide for registers is looped over. A sum across rows needs registers for its totals too."""
-        tiling = self.tiling
-        rows = power_of_two(sum(map(self.element_bytes, self.section.streamed_loads)) // 2)  # Counted as if in bf16.
-        # Two rows of 18,944 reach 100% in registers, and 50% looped. Wider than this, they would spill.
-        two_rows = RESIDENT // 2 if self.section.sums_rows else RESIDENT * 7 // 8
-        limit = RESIDENT if rows == 1 else two_rows if rows == 2 else RESIDENT // (2 if rows <= 8 else 4)
-        weight = rows * (2 if self.is_heavy else 1) * (2 if self.vector <= 2 else 1)
-        step = RESIDENT // (4 if self.section.sums_rows else min(weight, 8))
-        if tiling.clustered:  # Its programs have at most 512 threads.
-            limit = min(limit, RESIDENT // (4 if self.section.sums_rows else 2))
-            step = min(step, limit)
-        # With no cluster to turn to, a backward that spills a little beats a loop: 77% against 58% at width 8192.
-        most_held = self.room * (1.75 if self.section.sums_rows and not tiling.clustered else 1)
-        room = self.room // 2 if self.vector == 1 else self.room  # Each lone value has an address of its own.
-        for axis in self.axes:
-            is_whole = axis is tiling.clustered or axis not in tiling.spread
-            smallest = 2 if axis is tiling.clustered else 1  # The cluster may overshoot, and a side of 1 has no mask.
-            divided = [*tiling.spread, *tiling.looped, axis]
-            # Many values may be too much where one is not. In place, though, a spill is better than a refusal.
-            is_crowded = self.held(axis) > most_held and hazards.is_safe(self.section, divided)
-            is_wide = is_crowded or self.widest(axis) > limit
-            if axis.is_inner and is_whole and tiling.blocks[axis] > smallest and is_wide:
-                tiling.looped.append(axis)
-                while tiling.blocks[axis] > smallest and (self.widest(axis) > step or self.held(axis) > room):
-                    tiling.blocks[axis] //= 2
-
-    def deal_runs(self) -> None:
-        """The programs of a cluster take turns along its axis, a vector for each thread."""
-        tiling = self.tiling
-        if axis := tiling.clustered:
-            within = max(tiling.size(a for a in shape if a.rank < axis.rank) for shape in self.shapes)
-            tiling.run = min(max(tiling.threads * self.vector // within, tiling.vectors[axis]), tiling.blocks[axis])
-
-    def group_rows(self) -> None:
-        """Narrow rows share a program."""
-        if not self.section.rows or self.tiling.looped or self.tiling.clustered:
-            return
-        budget = self.budget
-        if self.is_wide_sum:  # More rows hide the waits, 87% against 84%, unless they are padded: 74% against 87%.
-            budget = 192 * self.tiling.threads if self.fullness > 0.8 else 0
-        # A tile may be far larger than what it loads, as where a row's one gradient is spread over its columns.
-        fitting = budget // max(self.moved(self.streams), self.largest)
-        self.tiling.rows = max(power_of_two(fitting + 1) // 2, self.least // self.largest, 1)
-
-    def fold(self) -> None:
-        """Give each narrow row few threads, where many would idle in padding or have much to exchange.
-
-        That gives 94% against 75% for GeGLU of width 138, and 0.9 µs against 1.6 for RMSNorm of 41 by 110.
-        """
-        tiling = self.tiling
-        if self.section.sums_rows:  # In the end its totals have more threads to cross.
-            is_wanted = bool(self.reductions) and self.vector < 8 and self.width <= 128
-        else:
-            is_wanted = self.vector < 4 or self.fullness < 1
-        if is_wanted and tiling.rows > 1 and len(self.axes) == 1:
-            (block,) = tiling.blocks.values()
-            # Short runs are slow to load.
-            side = max(max(tiling.threads // tiling.rows, 4) * self.vector, min(32, block // 4))
-            tiling.folds = max(block // side, 1)
-
-    def wanted_threads(self) -> int:
-        """From 16 to 31 elements each. A few more pay where rows are unaligned, or are reduced more than loaded."""
-        section, tiling, width = self.section, self.tiling, self.width
-        waits_more = len(self.reductions) > len(section.streamed_loads) == len(section.writes) == 1 and width <= 4096
-        wanted = power_of_two(width // (36 if self.vector <= 2 or waits_more else 32) + 1)
-        if not all(axis.is_inner for axis in self.axes):
-            return 2 * THREADS
-        if self.is_light and not tiling.looped:
-            return min(max(wanted, 2 * THREADS), 512)
-        if tiling.looped:  # It fills its SM, so that few enough rows are in flight to stay in the L2 cache.
-            return 512 if tiling.clustered else 1024
-        if tiling.clustered and section.sums_rows:  # A thread has room for 128 values: 83% against 59% with 160.
-            return min(max(wanted, THREADS, power_of_two(self.held(*self.axes) // 128)), 512)
-        if tiling.clustered or (width > 8192 and not section.sums_rows):
-            # With up to 48 elements each, more programs fit, and hide each other's waits. Short vectors need more
-            # registers, and fewer threads leave more for the row.
-            return min(max(power_of_two(width // 48), THREADS), 512 if self.vector >= 8 or width > 16384 else 256)
-        if self.is_wide_sum:
-            return min(max(power_of_two(width // 16), THREADS), 256 if width <= 8192 else 512)
-        if section.sums_rows:  # 83% against 74% at width 384.
-            is_halved = bool(self.reductions) and self.vector >= 8
-        else:
-            is_halved = (bool(self.reductions) and width > 512) or self.is_sparse
-        return min(max(wanted, THREADS // 2 if is_halved else THREADS), 512)
+def _choose(row: Footprint) -> Tiling:
+    if not all(axis.is_inner for axis in row.axes):
+        return column_sum(row)
+    tile = _clustered(_spread(row, row.budget))
+    if any(_needs_loop(tile, axis) for axis in tile.axes):
+        return looped(tile)
+    if tile.tiling.clustered:
+        return cluster(tile)
+    return resident(tile) if tile.section.folds or tile.section.sums_rows else pointwise(tile)
 
 
-def _is_scattered(address: Address) -> bool:
-    return any(not isinstance(term, Axis) and term.axes == address.axes for term in address.operands)
+def pointwise(tile: Footprint) -> Tiling:
+    """No thread waits for another. A program takes a part of a row, or several rows."""
+    tile, limits = _with_more_rows(tile), tile.limits
+    threads = _within(_threads_by_width(tile), 2 * limits.threads, limits.most_threads)
+    threads = threads if tile.is_light else _threads_for_row(tile, is_halved=tile.is_sparse)
+    return replace(loads.placed(tile), schedule="pointwise", wanted_threads=threads)
+
+
+def resident(tile: Footprint) -> Tiling:
+    """A program keeps its rows in registers while it reduces them."""
+    tile, limits = _with_more_rows(tile), tile.limits
+    if tile.is_wide_sum:
+        most = limits.most_threads // (2 if tile.width <= limits.wide_width else 1)
+        threads = _within(power_of_two(tile.width // limits.summing_thread_elements), limits.threads, most)
+    elif tile.section.sums_rows:  # Half the threads reach 83% against 74% at width 384.
+        threads = _threads_for_row(tile, is_halved=bool(tile.section.folds) and tile.vector >= 8)
+    else:
+        threads = _threads_for_row(tile, is_halved=tile.width > limits.narrow_width or tile.is_sparse)
+    return replace(loads.placed(tile), schedule="resident", wanted_threads=threads)
+
+
+def cluster(tile: Footprint) -> Tiling:
+    """Several programs keep a wide row in registers, and exchange their partial results through shared memory."""
+    tile, limits, threads = _interleaved(tile), tile.limits, _threads_for_wide_row(tile)
+    if tile.section.sums_rows:
+        needed = power_of_two(tile.held(*tile.axes) // limits.cluster_thread_registers)
+        threads = _within(max(_threads_by_width(tile), needed), limits.threads, limits.most_threads)
+    return replace(loads.placed(tile), schedule="cluster", wanted_threads=threads)
+
+
+def looped(tile: Footprint) -> Tiling:
+    """A row is too wide for registers, so each fold, and then the stores, take a pass over it."""
+    limits, is_clustered = tile.limits, bool(tile.tiling.clustered)
+    step = by_count(limits.loop_steps, tile.inputs * (1 + tile.is_heavy) * (1 + (tile.vector <= 2)))
+    step = min(step, _resident_width(tile)) if is_clustered else step
+    room = limits.registers // (2 if tile.vector == 1 else 1)  # Each lone value has an address of its own.
+    for axis in tile.axes:
+        if _needs_loop(tile, axis):
+            tile = tile.changed(looped=(*tile.tiling.looped, axis))
+            while _can_halve(tile, axis) and (tile.widest(axis) > step or tile.held(axis) > room):
+                tile = tile.halved(axis)
+    threads = limits.most_threads if is_clustered else limits.loop_threads
+    return replace(loads.placed(_interleaved(tile)), schedule="looped", wanted_threads=threads)
+
+
+def column_sum(tile: Footprint) -> Tiling:
+    """It adds up the partial sums that the programs of the kernel before it have left."""
+    limits, splits = tile.limits, [axis for axis in tile.axes if not axis.is_inner]
+    elements, fewest, most = limits.sample_tile if tile.section.outer else limits.column_tile
+    firsts = [axis for shape in tile.shapes for axis in [split for split in splits if split in shape][:1]]
+    blocks = {**tile.tiling.blocks, **dict.fromkeys(firsts, _within(elements // tile.largest, fewest, most))}
+    tile = _spread(tile.changed(looped=tuple(splits), blocks=blocks), limits.column_vectors * 4 * tile.least)
+    return replace(looped(_clustered(tile)), schedule="column sum", wanted_threads=2 * limits.threads)
+
+
+def _spread(tile: Footprint, budget: int) -> Footprint:
+    """Divide each axis that nothing reduces among programs, until one moves at most `budget` bytes."""
+    limits, section = tile.limits, tile.section
+    for axis in tile.axes:
+        whole = tile.tiling.blocks[axis]
+        are_heads = whole != axis.extent and whole <= limits.most_heads and axis.rank > 0
+        if are_heads and tile.moved(tile.streams) <= limits.heads_excess * budget:
+            break
+        if not (tile.is_free(axis) and hazards.is_safe(section, [*tile.tiling.spread, axis])):
+            continue
+        while tile.tiling.blocks[axis] > 1 and tile.moved(tile.streams) > budget and tile.largest > tile.least:
+            tile = tile.halved(axis)
+        is_long = whole > limits.most_heads and tile.vector >= 4  # Then padding costs instructions.
+        while is_long and tile.largest > limits.threads and tile.tiling.fullness(axis) < limits.least_fullness:
+            tile = tile.halved(axis)
+        if (block := tile.tiling.blocks[axis]) < whole:
+            tile = tile.changed(spread={**tile.tiling.spread, axis: math.ceil(axis.length / block)})
+    return tile
+
+
+def _clustered(tile: Footprint) -> Footprint:
+    """Divide a wide reduced axis among a cluster of programs, if there is one."""
+    limits, section = tile.limits, tile.section
+    for axis in tile.axes if tile.target.cluster > 1 else ():
+        # Totals, as for each of several segments, take less room than rows.
+        width = max(tile.width, tile.widest(axis) // 2) if section.sums_rows else tile.widest(axis)
+        # A narrower row is divided only to fit: 86% against 78% for the sandwich norm's backward at 7168.
+        is_wide = width > by_count(limits.cluster_from, len(section.streamed_loads))
+        wanted = tile.widest(axis) / limits.cluster_part if is_wide else tile.held(axis) / limits.registers
+        if wanted > 1 and axis.is_inner and axis.length > 3 and _can_cluster(tile, axis):
+            programs = min(math.ceil(wanted), tile.target.cluster, axis.length // 2)
+            blocks = {**tile.tiling.blocks, axis: power_of_two(math.ceil(axis.length / programs))}
+            return tile.changed(clustered=axis, spread={**tile.tiling.spread, axis: programs}, blocks=blocks)
+    return tile
+
+
+def _can_cluster(tile: Footprint, axis: Axis) -> bool:
+    """Only scalars are exchanged. Every program of the cluster stores them, so they can't be updated in place."""
+    section, across = tile.section, [value for value in tile.section.folds if axis in value.reduced]
+    results = [*(value.axes for value in across), *(write.axes for write in section.writes if axis not in write.axes)]
+    return (
+        bool(across)
+        and all(tile.tiling.size(axes) == 1 for axes in results)
+        and all(axis not in write.summed for write in section.writes)
+        and all(axis in write.axes for _, write in hazards.conflicts(section, section))
+        and hazards.is_safe(section, [*tile.tiling.spread, axis])
+    )
+
+
+def _interleaved(tile: Footprint) -> Footprint:
+    """The programs of a cluster alternate along its axis, in runs of one vector for each thread."""
+    tiling = tile.tiling
+    if not (axis := tiling.clustered):
+        return tile
+    within = max(tiling.size(other for other in shape if other.rank < axis.rank) for shape in tile.shapes)
+    return tile.changed(run=_within(tiling.threads * tile.vector // within, tiling.vectors[axis], tiling.blocks[axis]))
+
+
+def _resident_width(tile: Footprint) -> int:
+    width = by_count(tile.limits.resident_widths, tile.inputs)
+    return min(width, tile.limits.most_cluster_part) if tile.tiling.clustered else width
+
+
+def _can_halve(tile: Footprint, axis: Axis) -> bool:
+    """A cluster may overshoot its axis, and a side of 1 has no mask."""
+    return tile.tiling.blocks[axis] > (2 if axis is tile.tiling.clustered else 1)
+
+
+def _needs_loop(tile: Footprint, axis: Axis) -> bool:
+    tiling, limits = tile.tiling, tile.limits
+    most_held = limits.registers * (1 if tiling.clustered else limits.tolerated_spill)
+    # Many values may be too much where one is not. In place, though, a spill is better than a refusal.
+    is_crowded = tile.held(axis) > most_held and hazards.is_safe(tile.section, [*tiling.spread, *tiling.looped, axis])
+    is_whole = axis.is_inner and (axis is tiling.clustered or axis not in tiling.spread)
+    return is_whole and _can_halve(tile, axis) and (is_crowded or tile.widest(axis) > _resident_width(tile))
+
+
+def _with_more_rows(tile: Footprint) -> Footprint:
+    """Narrow rows share a program. Each gets few threads, where many would idle in padding or have much to exchange.
+
+    That gives 94% against 75% for GeGLU of width 138, and 0.9 µs against 1.6 for RMSNorm of 41 by 110.
+    """
+    limits, threads, budget = tile.limits, tile.tiling.threads, tile.budget
+    if not tile.section.rows:
+        return tile
+    if tile.is_wide_sum:
+        budget = limits.summing_thread_bytes * threads if tile.fullness > limits.summing_fullness else 0
+    # A tile may be far larger than what it loads, as where a row's one gradient is spread over its columns.
+    fitting = budget // max(tile.moved(tile.streams), tile.largest)
+    rows = max(power_of_two(fitting + 1) // 2, tile.least // tile.largest, 1)
+    if tile.section.sums_rows:  # In the end its totals have more threads to cross.
+        wraps = bool(tile.section.folds) and tile.vector < 8 and tile.width <= limits.threads
+    else:
+        wraps = tile.vector < 4 or tile.fullness < 1
+    if not (wraps and rows > 1 and len(tile.axes) == 1):
+        return tile.changed(rows=rows)
+    (block,) = tile.tiling.blocks.values()
+    side = max(max(threads // rows, 4) * tile.vector, min(limits.least_run, block // 4))
+    return tile.changed(rows=rows, wraps=max(block // side, 1))
+
+
+def _threads_by_width(tile: Footprint) -> int:
+    section, limits = tile.section, tile.limits
+    waits = len(tile.section.folds) > len(section.streamed_loads) == len(section.writes) == 1
+    takes_more = tile.vector <= 2 or (waits and tile.width <= limits.short_width)
+    return power_of_two(tile.width // (limits.waiting_thread_elements if takes_more else limits.thread_elements) + 1)
+
+
+def _threads_for_row(tile: Footprint, *, is_halved: bool) -> int:
+    limits = tile.limits
+    if tile.width > limits.wide_width and not tile.section.sums_rows:
+        return _threads_for_wide_row(tile)
+    return _within(_threads_by_width(tile), limits.threads // (1 + is_halved), limits.most_threads)
+
+
+def _threads_for_wide_row(tile: Footprint) -> int:
+    """Short vectors need more registers, and fewer threads leave more for the row."""
+    limits = tile.limits
+    most = limits.most_threads // (1 if tile.vector >= 8 or tile.width > 2 * limits.wide_width else 2)
+    return _within(power_of_two(tile.width // limits.wide_thread_elements), limits.threads, most)
+
+
+def _within(value: int, least: int, most: int) -> int:
+    return min(max(value, least), most)

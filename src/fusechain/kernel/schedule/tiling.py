@@ -1,4 +1,4 @@
-"""What one program holds of a section, as `tiler` and `loading` decide it and the emitter reads it.
+"""What one program holds of a section, as a schedule decides it and the emitter reads it.
 
 A tile's sides are powers of two, but the compiler drops each pass of the threads that lies wholly in the padding.
 """
@@ -6,25 +6,27 @@ A tile's sides are powers of two, but the compiler drops each pass of the thread
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..lower.values import Axis
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Tiling:
-    blocks: dict[Axis, int]  # The tile's side along each axis other than the rows.
-    vectors: dict[Axis, int]  # How many neighbours along it a thread holds.
-    threads: int
+    blocks: Mapping[Axis, int]  # The tile's side along each axis other than the rows, outermost first.
+    vectors: Mapping[Axis, int]  # How many neighbours along it a thread holds.
+    threads: int  # Those of the launch, which all its sections share.
+    wanted_threads: int = 0
+    schedule: str = ""
     rows: int = 1
-    spread: dict[Axis, int] = field(default_factory=dict)  # Among how many programs an axis is divided.
+    spread: Mapping[Axis, int] = field(default_factory=dict)  # Among how many programs an axis is divided.
     clustered: Axis | None = None  # A spread axis that is reduced. Its programs form a cluster.
-    run: int = 1  # They take turns along it in runs of this length, so that only their last pass needs a mask.
-    looped: list[Axis] = field(default_factory=list)  # Axes whose blocks one program takes in turn.
-    folds: int = 1  # A lone axis may be cut into this many runs, which lie in the same threads.
+    run: int = 1  # They alternate along it in runs of this length, so that only their last pass needs a mask.
+    looped: tuple[Axis, ...] = ()  # Axes whose blocks one program takes one after another.
+    wraps: int = 1  # A lone axis may wrap around its threads this many times.
     registers: int | None = None  # For each thread, if not the compiler's choice.
-    stages: int = 1  # How many steps of a loop over rows are in flight.
+    stages: int = 1  # How many steps of a loop are in flight.
     ahead: int = 0  # The tile that is this many rows, or steps of that loop, further on is prefetched.
     late_tables: bool = False  # Weights are loaded only when needed.
     fence: bool = False  # All loads are issued before anything waits for one.

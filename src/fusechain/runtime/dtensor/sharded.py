@@ -13,8 +13,9 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Re
 from torch.distributed.tensor.experimental import implicit_replication
 
 from ...graph import expr
-from ...graph.chain import Node, UnsupportedError
+from ...graph.errors import UnsupportedError
 from ...graph.expr import Expr
+from ...graph.nodes import Node
 from ...graph.tree import leaves, map_leaves
 from ...internals import pytorch
 from ...kernel.launch import driver
@@ -22,7 +23,7 @@ from ...tracing import gradient
 from ...tracing.arguments import example_value
 from ...tracing.trace import Trace, trace
 from ..autograd import PUBLISH
-from .axes import Axes, Place
+from .axes import Axes, NodeAxis
 
 
 class Sharded:
@@ -69,7 +70,7 @@ class Sharded:
         for node, tensor in zip(self.chain.inputs, spread):
             moves = list(tensor.placements) != placements(node)
             if moves and node in self.chain.written:
-                raise UnsupportedError(f"{node.attrs[0]} is written, so it must be placed as {placements(node)}")
+                raise UnsupportedError(f"{node.name} is written, so it must be placed as {placements(node)}")
             placed.append(tensor.redistribute(mesh, placements(node)) if moves else tensor)
             # What every rank holds whole, such as a weight, gets only that rank's rows' share of its gradient.
             part = placed[-1].to_local(grad_placements=placements(node, Partial))
@@ -116,8 +117,8 @@ class Sharded:
             PUBLISH.reset(token)
 
     def _shares(
-        self, values: Mapping[Expr, Any], splits: Sequence[set[Place]], counts: Sequence[int]
-    ) -> list[dict[Place, Fraction]]:
+        self, values: Mapping[Expr, Any], splits: Sequence[set[NodeAxis]], counts: Sequence[int]
+    ) -> list[dict[NodeAxis, Fraction]]:
         """Each different part that a rank gets, as its shares of the divided axes."""
         whole = {
             axis: size
@@ -135,14 +136,14 @@ class Sharded:
         return [{axis: Fraction(size, whole[axis]) for axis, size in zip(whole, part)} for part in parts]
 
     def _runs_on_part(
-        self, tensors: Sequence[Tensor], values: Mapping[Expr, Any], shares: Mapping[Place, Fraction], arguments: Any
+        self, tensors: Sequence[Tensor], values: Mapping[Expr, Any], shares: Mapping[NodeAxis, Fraction], arguments: Any
     ) -> bool:
         """Trace the function on a part's sizes. Guards can't tell, as a static size, such as the heads, has none."""
         parts, device = [], tensors[0].device
         with pytorch.without_dispatch_modes():
             for node, tensor in zip(self.chain.inputs, tensors):
                 shape = [int(size) for size in self.axes.shape(node, values, shares)]
-                part = torch.empty_strided(shape, _strides(shape, node.attrs[1]), dtype=node.dtype, device="meta")
+                part = torch.empty_strided(shape, _strides(shape, node.order), dtype=node.dtype, device="meta")
                 parts.append(part.requires_grad_(tensor.requires_grad))
             args, kwargs = _replaced(arguments, tensors, parts)
             try:
@@ -150,16 +151,16 @@ class Sharded:
             except Exception:  # The function may refuse these sizes with any error.
                 return False
 
-    def _splits(self, tensors: Sequence[DTensor], mesh_dim: int) -> set[Place]:
+    def _splits(self, tensors: Sequence[DTensor], mesh_dim: int) -> set[NodeAxis]:
         """The axes that this dimension of the mesh divides, such as q's heads and k's. Any others are gathered."""
-        splits, nodes = set[Place](), (*self.chain.inputs, *self.results)
+        splits, nodes = set[NodeAxis](), (*self.chain.inputs, *self.results)
         for node, tensor in zip(self.chain.inputs, tensors):
             placement = tensor.placements[mesh_dim]
             if type(placement) is not Shard:
                 continue
             if placement.dim == node.ndim - 1 and isinstance(node.shape[-1], int):
                 raise UnsupportedError(
-                    f"{node.attrs[0]} is sharded on its last axis, but {self.chain.name} needs whole rows; "
+                    f"{node.name} is sharded on its last axis, but {self.chain.name} needs whole rows; "
                     "shard a leading axis, or redistribute it first"
                 )
             if node.shape[placement.dim] == 1:  # It may be broadcast, and then every rank needs it.

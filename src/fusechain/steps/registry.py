@@ -1,7 +1,8 @@
-"""What a step is, and how PyTorch functions are mapped to steps."""
+"""How PyTorch's functions are decomposed into nodes, and how a gradient passes back through a node."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -9,39 +10,20 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from ..graph import expr, sizes
-from ..graph.chain import Node, Shape
-from ..graph.expr import Expr, Number, Size
+from ..graph.errors import UnsupportedError
+from ..graph.expr import Expr, Shape, Size
+from ..graph.nodes import Node, Pointwise, Reduction
 
-Operand = Node | Number
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
-class Step:
-    """One kind of node.
-
-    `triton` is its expression, with ``{0}``, ``{1}`` for the operands and ``{dtype}`` for the result's type. It may
-    call the functions in `device`, and pass them ``{native}``. Steps that only move data have none.
-    `gradient` takes the result's gradient, the result and the operands, and returns the operands' gradients.
-    """
-
-    name: str
-    triton: str | None = None
-    gradient: Callable[..., Sequence[Node | None]] | None = None
-
-    def __post_init__(self) -> None:
-        STEPS[self.name] = self
-
-    def text(self, *operands: str, **options: Any) -> str:
-        assert self.triton, f"{self.name} has no Triton of its own"
-        return self.triton.format(*operands, **options)
-
-    def __call__(self, *operands: Operand, dtype: torch.dtype | None = None) -> Node:
-        """Apply a pointwise step. Numbers take the last tensor's dtype, and so by default does the result."""
-        nodes = [operand for operand in operands if isinstance(operand, Node)]
-        shape = broadcast_shapes(*(node.shape for node in nodes))
-        lifted = (item if isinstance(item, Node) else number(item, nodes[-1].dtype) for item in operands)
-        return Node(self.name, tuple(expand(node, shape) for node in lifted), shape, dtype or nodes[-1].dtype)
+@functools.singledispatch
+def gradients(y: Node, g: Node) -> Sequence[Node | None]:
+    """Those of the operands of `y`, from its own. Other kinds of node register theirs in their families' files."""
+    rule = y.step if isinstance(y, Pointwise) else y.reducer if isinstance(y, Reduction) else None
+    if rule is None or rule.gradient is None:
+        raise UnsupportedError(f"{rule or y} has no gradient")
+    return rule.gradient(g, y, *y.operands)
 
 
 @dataclass(frozen=True)
@@ -58,7 +40,6 @@ class Decomposition:
     probe: Callable[..., Any] | bool = True
 
 
-STEPS: dict[str, Step] = {}
 DECOMPOSITIONS: dict[Callable[..., Any], Decomposition] = {}
 
 _NAMESPACES = {"torch": torch, "Tensor": torch.Tensor, "F": torch.nn.functional, "linalg": torch.linalg}
@@ -93,43 +74,6 @@ def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
 @traceable
 def keep_for_backward(operand: torch.Tensor) -> None:
     """Declare that an operation's backward may keep this operand itself, as PyTorch's own norms do, and not a copy."""
-
-
-def number(value: Number, dtype: torch.dtype) -> Node:
-    if not isinstance(value, Expr):
-        value = bool(value) if dtype == torch.bool else float(value) if dtype.is_floating_point else int(value)
-    if type(value) is int:  # It wraps around, as -1 does beside a uint8 tensor.
-        value = (value - torch.iinfo(dtype).min) % 2 ** torch.iinfo(dtype).bits + torch.iinfo(dtype).min
-    return Node("number", (), (), dtype, (value,))
-
-
-def expand(node: Node, shape: Shape) -> Node:
-    if node.shape == shape:
-        return node
-    return Node("expand", (node,), shape, node.dtype)
-
-
-def broadcast_shapes(*shapes: Shape) -> Shape:
-    result: list[Size] = [1] * max(map(len, shapes))
-    for shape in shapes:
-        for axis in range(-len(shape), 0):
-            a, b = result[axis], shape[axis]
-            if a == 1 or b == 1 or a == b:
-                result[axis] = b if a == 1 else a
-                continue
-            known = sizes.current()
-            a, b = sorted(known.resolve((a, b)), key=lambda size: (size != 1, known.hint(size) != 1))
-            if a == 1:
-                result[axis] = b
-            elif known.hint(a) == known.hint(b):
-                result[axis] = known.unify(a, b)
-            elif known.hint(a) == 1:
-                known.pin(a)
-                result[axis] = b
-            else:
-                listed = " and ".join(str(list(known.hint(shape))) for shape in shapes)
-                raise RuntimeError(f"shapes {listed} can't be broadcast together")
-    return tuple(result)
 
 
 def static(number: Any) -> Any:

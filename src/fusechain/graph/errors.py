@@ -1,0 +1,2 @@
+class UnsupportedError(NotImplementedError):
+    """The function is valid PyTorch, but can't become one kernel."""

@@ -1,0 +1,96 @@
+"""The thresholds by which sections are tiled, for each kind of GPU. Percentages are shares of an H100's copy speed.
+
+Widths count a row's elements, and registers those of all of a program's threads, unless a comment says otherwise.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    # The size of a program.
+    threads: int = 128
+    most_threads: int = 512
+    program_bytes: int = 10_000  # Under 4 KB, programs can't start fast enough; over 12, small batches wait.
+    thread_elements: int = 32  # Threads are doubled at this many each.
+    waiting_thread_elements: int = 36  # The same where rows are unaligned, or short and reduced more than loaded.
+    short_width: int = 4096
+    wide_width: int = 8192  # Past it, threads take more elements, so that more programs fit and hide their waits.
+    wide_thread_elements: int = 48
+    narrow_width: int = 512  # Up to it, rows that are reduced are cheap to hold.
+    sparse_fullness: float = 0.7  # With less of a tile in use, half as many threads reach 97% against 88%.
+    registers: int = 40_000  # That a program can hold during a reduction, without a spill.
+
+    # Dividing an axis among programs. 28 heads in one program reach 99%; as 16 and 12, 96%.
+    most_heads: int = 64
+    heads_excess: float = 1.5  # Times `program_bytes`, to keep them together.
+    least_fullness: float = 8 / 9  # NVFP4 at width 8768 reaches 47% in two blocks, and 79% in nine.
+    repeated_fold: int = 256  # Each program of a row may fold this many values again for itself.
+
+    # Narrow rows that share a program.
+    least_run: int = 32  # Of neighbours that a row's threads take together. Shorter runs are slow to load.
+    summing_thread_bytes: int = 192  # More rows hide the waits of a wide sum across rows: 87% against 84%.
+    summing_fullness: float = 0.8  # Not if they are padded more: 74% against 87%.
+    summing_thread_elements: int = 16
+
+    # Clusters: 98% against 80% for add + RMSNorm of width 19,446. Tuples are by inputs: 1, 2, up to 4, and so on.
+    cluster_from: tuple[int, ...] = (12_288, 8192)  # Up to this width, one program is as fast.
+    cluster_part: int = 4096  # What a program takes, with room for several on an SM.
+    most_cluster_part: int = 16_384
+    cluster_thread_registers: int = 128  # In a sum across rows: 83% against 59% with 160.
+
+    # Loops. Two bf16 rows of 18,944 reach 100% in registers, and 50% looped.
+    resident_widths: tuple[int, ...] = (32_768, 28_672, 16_384, 16_384, 8192)
+    loop_steps: tuple[int, ...] = (32_768, 16_384, 8192, 4096)
+    loop_threads: int = 1024  # It fills its SM, so that few enough rows are in flight to stay in the L2 cache.
+    tolerated_spill: float = 1.0  # Times `registers`, where there is no cluster to turn to.
+    part_width: int = 4096  # Of the parts of a row that an earlier kernel reduces.
+
+    # Adding up partial sums: elements in a tile, and the fewest and the most partial sums in it.
+    column_tile: tuple[int, int, int] = (2**20, 8, 256)
+    sample_tile: tuple[int, int, int] = (2**17, 8, 64)  # Where there is a sum for each sample.
+    column_vectors: int = 5  # Of fp32 for each thread. With more, ptxas has some loads wait for others.
+
+    # Issuing loads.
+    late_tables_from: int = 24_000  # Registers for loads. With more, an SM could hold only one program.
+    most_fenced: int = 11_000  # The fence saves a small batch 0.2 µs, but with more it costs a large one 3%.
+    paired_registers: int = 17_000  # Two programs share an SM: 90% against 79% for an fp32 LayerNorm of 131,072.
+    spare_registers: int = 40  # For each thread, beside its row.
+    pipeline_share: float = 0.75  # Of shared memory.
+    deep_pipeline_bytes: int = 24 * 1024  # Steps up to this size get four stages, and others three.
+
+    # Prefetching into the L2 cache gains up to 25 points, where an SM holds few programs.
+    prefetched_bytes: int = 4 * 2**20  # From 3 to 5 MB serve alike. More is evicted before its turn.
+    prefetch_from: int = 5120
+    prefetched_row_bytes: int = 2**17  # For each of up to two programs. Longer rows keep memory busy as it is.
+    prefetched_rows: tuple[int, int] = (256, 64)  # The most, without clusters and with them.
+
+
+class Tuning(NamedTuple):
+    plain: Thresholds
+    summing: Thresholds  # For a section that sums across rows, whose totals take registers too.
+
+
+H100 = Tuning(
+    Thresholds(),
+    Thresholds(
+        registers=32_768,
+        cluster_from=(8192,),
+        cluster_part=2048,
+        most_cluster_part=8192,
+        resident_widths=(32_768, 16_384, 16_384, 16_384, 8192),
+        loop_steps=(8192,),
+        tolerated_spill=1.75,  # A backward that spills a little beats a loop: 77% against 58% at width 8192.
+    ),
+)
+
+# By architecture. Any other GPU takes the H100's.
+TUNINGS: dict[int | str, Tuning] = {90: H100}
+
+
+def by_count(table: tuple[int, ...], count: int) -> int:
+    """The entry for 1, for 2, for up to 4 and so on. The last serves all larger counts."""
+    return table[min(max(count - 1, 0).bit_length(), len(table) - 1)]

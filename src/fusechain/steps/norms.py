@@ -1,0 +1,162 @@
+"""What PyTorch builds from reductions: variances, norms and softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..graph import sizes
+from ..graph.errors import UnsupportedError
+from ..graph.nodes import Node, Reducer, Reduction, State, detach
+from .activations import exp
+from .arithmetic import absolute, add, clamp, div, equal, fma, log, maximum, mul, rsqrt, sqrt, sub, where
+from .casts import as_eager, cast, convert, result_type, wide
+from .reductions import Folder, amax, count_of, mean, mean_of, reduced, row_axes, total
+from .registry import decomposes, static, varargs
+
+
+def _centred(x: Node, axes: Sequence[int]) -> Node:
+    """``x - mean``. As with PyTorch's running mean, no sum overflows, and a constant row gives exactly 0."""
+    count = count_of(x, axes)
+    shrink = 2.0 ** -count.bit_length()
+    shrunk = total(mul(x, shrink), axes)
+    average = mul(shrunk, 2) if count.bit_count() == 1 else div(shrunk, count * shrink)
+    if convert.made(x) and x.operands[0].dtype.itemsize == 2:  # Equal values of so few bits have an exact sum.
+        return sub(x, average)
+    rough = sub(x, detach(average))
+    return sub(rough, div(total(rough, axes), count))
+
+
+def _root(x: Node) -> Node:
+    """The square root, with a slope of 0 at 0, as PyTorch gives its norms."""
+    return sqrt(where(equal(x, 0), 0, x))
+
+
+def _variance(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
+    if not x.dtype.is_floating_point:
+        raise TypeError(f"a variance needs floats, but got {x.dtype}")
+    centred = _centred(x, axes)
+    return mean_of(mul(centred, centred), axes, correction)
+
+
+def _decompose_spread(name: str, finish: Any) -> None:
+    @decomposes(name, probe=False)  # PyTorch warns of too few values.
+    def spread(
+        x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+    ) -> Node:
+        if isinstance(dim, bool):
+            dim, unbiased = None, dim
+        correction = int(unbiased) if correction is None else static(correction)
+        return reduced(lambda x, axes: finish(_variance(x, axes, correction)), x, dim, keepdim)
+
+    @decomposes(f"{name}_mean", probe=False)
+    def with_mean(
+        x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+    ) -> tuple[Node, Node]:
+        average = mean(x, None if isinstance(dim, bool) else dim, keepdim)
+        return spread(x, dim, unbiased, keepdim, correction=correction), average
+
+
+_decompose_spread("var", lambda variance: variance)
+_decompose_spread("std", _root)
+
+
+@decomposes("linalg.vector_norm")
+def _vector_norm(x: Node, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Node:
+    formulas = {
+        1: lambda x, axes: total(absolute(x), axes),
+        2: lambda x, axes: _root(total(mul(x, x), axes)),
+        math.inf: lambda x, axes: amax(absolute(x), axes=axes)[0],
+    }
+    if static(ord) not in formulas:
+        raise UnsupportedError(f"a norm of order {static(ord)}")
+    return reduced(formulas[static(ord)], x, dim, keepdim, dtype)
+
+
+@decomposes("norm")
+def _norm(x: Node, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node:
+    return _vector_norm(x, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
+
+
+@decomposes("F.normalize")
+def _normalize(x: Node, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Node:
+    return as_eager(div, x, clamp(_vector_norm(x, p, dim, True), eps))
+
+
+def _combine_exponentials(fold: Folder, peak: Node, sums: Any) -> State:
+    """Each state stands for ``sums · exp(peak)``. A peak of -inf is raised, so that its terms are 0 and not NaN."""
+    highest = detach(maximum(fold(maximum, peak), torch.finfo(peak.dtype).min))
+    return highest, fold(add, mul(exp(sub(peak, highest)), sums))
+
+
+def _exponentials_gradient(g: Node, y: Reduction, x: Node) -> list[Node]:
+    """The peak counts as a constant, as it cancels in all that is computed from both."""
+    return [mul(g, exp(sub(x, y.reducer(x, axes=y.axes)[0])))]
+
+
+# Online softmax: a row's peak, and its sum of ``exp(x - peak)``.
+_exponentials = Reducer("exponentials", _combine_exponentials, _exponentials_gradient, start=lambda x: (x, 1))
+
+
+@decomposes("softmax")
+def _softmax(x: Node, dim: Any, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Node:
+    def formula(x: Node, axes: Sequence[int]) -> Node:
+        peak, sums = _exponentials(x, axes=axes)
+        return div(exp(sub(x, detach(peak))), sums)
+
+    return reduced(formula, x, dim, True, dtype)
+
+
+@decomposes("logsumexp")
+def _logsumexp(x: Node, dim: Any, keepdim: bool = False) -> Node:
+    def formula(x: Node, axes: Sequence[int]) -> Node:
+        peak, sums = _exponentials(x, axes=axes)
+        return add(detach(peak), where(equal(peak, math.inf), 0, log(sums)))
+
+    return reduced(formula, x, dim, keepdim, result_type(x, 0.0))
+
+
+def _normalized(x: Node, shape: Any, weight: Node | None, bias: Node | None, eps: Any, *, centre: bool) -> Node:
+    known, shape = sizes.current(), varargs([shape])
+    axes = row_axes(x, list(range(-len(shape), 0)))
+    expected = [known.read(size) for size in shape]
+    shapes: dict[str, Any] = {
+        "input": x.shape[-len(shape) :],
+        "weight": weight and weight.shape,
+        "bias": bias and bias.shape,
+    }
+    for name, given in shapes.items():
+        if given is not None and (found := [known.pin(size) for size in given]) != expected:
+            raise RuntimeError(f"normalized_shape is {expected}, but {name} has {found}")
+    row = cast(x, wide(x.dtype))
+    if centre:
+        row = _centred(row, axes)
+    row = mul(row, rsqrt(add(mean_of(mul(row, row), axes), eps)))
+    scale, shift = (None if operand is None else cast(operand, row.dtype) for operand in (weight, bias))
+    if scale and shift:
+        row = fma(scale, row, shift)
+    elif scale or shift:
+        row = mul(row, scale) if scale else add(row, shift or 0)
+    return cast(row, x.dtype)
+
+
+def _over_last_axes(norm: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, normalized_shape, *args, **kwargs: norm(
+        x, x.shape[-len(varargs([normalized_shape])) :], *args, **kwargs
+    )
+
+
+@decomposes("layer_norm", probe=_over_last_axes(torch.layer_norm))
+def _layer_norm(
+    x: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, cudnn_enable: bool = True
+) -> Node:
+    return _normalized(x, normalized_shape, weight, bias, eps, centre=True)
+
+
+@decomposes("rms_norm", probe=_over_last_axes(torch.rms_norm))
+def _rms_norm(x: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Node:
+    eps = torch.finfo(wide(x.dtype)).eps if eps is None else eps
+    return _normalized(x, normalized_shape, weight, None, eps, centre=False)

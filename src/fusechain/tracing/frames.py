@@ -1,0 +1,42 @@
+"""Where the traced function is: the line for an error, and the variable that names a value in the kernel."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import types
+from collections.abc import Iterator
+
+
+def _frames_outside(*packages: str) -> Iterator[types.FrameType]:
+    frame: types.FrameType | None = sys._getframe()
+    while frame:
+        if not f"{frame.f_globals.get('__name__')}.".startswith(packages):
+            yield frame
+        frame = frame.f_back
+
+
+def user_line() -> str:
+    frame = next(_frames_outside("torch.", "fusechain."), None)
+    return f" ({frame.f_code.co_filename}, line {frame.f_lineno})" if frame else ""
+
+
+def assigned_variable() -> str:
+    """The variable that gets the result of the running operation, also through a `return`. It may be empty."""
+    for frame in _frames_outside("torch.", __name__, "fusechain.tracing.torch_mode."):
+        following = _next_instruction(frame.f_code, frame.f_lasti)
+        if frame.f_globals.get("__name__") in ("captured", "fusechain.tracing.trace", "fusechain.runtime.destinations"):
+            break
+        if following.opname != "RETURN_VALUE":
+            name = following.argval[0] if isinstance(following.argval, tuple) else following.argval
+            return name if following.opname.startswith(("STORE_FAST", "STORE_DEREF")) else ""
+    return ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _next_instruction(code: types.CodeType, offset: int) -> dis.Instruction:
+    instructions = list(dis.get_instructions(code))
+    position = sum(instruction.offset <= offset for instruction in instructions)
+    # Python 3.11 may make a call from the instruction before it.
+    return instructions[min(position + (instructions[position - 1].opname == "PRECALL"), len(instructions) - 1)]

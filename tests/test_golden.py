@@ -1,0 +1,62 @@
+"""What the compiler emits for a dozen calls on an H100, one for each way in which a kernel can be shaped.
+
+After a change that is meant to alter them, `FUSECHAIN_GOLDEN=write pytest tests/test_golden.py` writes them anew.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from support import BF16, FP32
+
+import fusechain as fc
+from fusechain.internals import triton
+from fusechain.kernel.build import build
+from fusechain.kernel.target import Target
+from fusechain.tools import printing
+from fusechain.tracing import gradient
+from fusechain.tracing.trace import trace
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+X, W, Q, TABLE = empty(64, 4096), empty(4096), empty(64, 32, 128), empty(512, 64, dtype=FP32)
+POSITIONS = empty(64, dtype=torch.int64)
+
+# Each with its options, and whether it is the backward that is shown.
+CALLS = {
+    "pointwise": (fc.swiglu, (empty(64, 28672),), {}, False),
+    "resident": (fc.add_rms_norm, (X, empty(64, 4096), W), {}, False),
+    "narrow_rows": (fc.layer_norm, (empty(64, 110), empty(110)), {}, False),
+    "cluster": (fc.rms_norm, (empty(64, 65536), empty(65536)), {}, False),
+    "looped": (fc.rms_norm, (empty(64, 300000),), {}, False),
+    "long_softmax": (lambda logits: logits.softmax(-1), (empty(64, 152000),), {}, False),
+    "block_fp8": (fc.rms_norm, (X, W), {"quant": fc.FP8_BLOCK}, False),
+    "sections": (fc.rope, (Q, empty(64, 8, 128), TABLE, TABLE), {"positions": POSITIONS}, False),
+    "pairs": (fc.rope, (Q, None, TABLE[:64], TABLE[:64]), {"interleaved": True}, False),
+    "in_place": (fc.rms_norm, (X, W), {"out": X}, False),
+    "backward": (fc.rms_norm, (X, W), {}, True),
+    "pointwise_backward": (fc.bias_gelu, (X, W), {}, True),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_kernel_is_as_recorded(monkeypatch, name):
+    monkeypatch.setattr(triton, "is_3_6", lambda: False)
+    function, args, kwargs, is_backward = CALLS[name]
+    traced = trace(fc.fuse(function).fused.function, args, kwargs, torch.device("meta"))
+    chain, tensors = traced.chain, {operand.node: operand.tensor for operand in traced.operands}
+    if is_backward:
+        chain = gradient.backward(chain, chain.inputs, dict.fromkeys(chain.outputs), ())[0]
+    built = build(chain, [tensors.get(x, X) for x in chain.inputs], traced.values, Target.named("sm_90"), traced.names)
+    text = ""
+    for kernel in built.kernels:
+        tilings = "\n".join(printing.tiling_text(*item) for item in kernel.tilings.items())
+        text += f"{printing.with_names(tilings, traced.names)}\n\n{kernel.source[kernel.source.index('@triton') :]}\n"
+    path = Path(__file__).parent / "golden" / f"{name}.txt"
+    if os.environ.get("FUSECHAIN_GOLDEN") == "write":
+        path.write_text(text)
+    assert text == path.read_text()
