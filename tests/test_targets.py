@@ -148,8 +148,8 @@ def test_the_backward_of_several_norms_fits_in_shared_memory(widths, dtype, targ
 @pytest.mark.parametrize("name", CALLS | WIDE_CALLS)
 def test_hopper_code_has_wide_loads_and_no_spills(name):
     function, args, kwargs = (CALLS | WIDE_CALLS)[name]
-    (kernel,) = fc.explain(function, *args, **kwargs).compile("sm_90")
-    assert not spills(kernel)
+    kernel, *later = fc.explain(function, *args, **kwargs).compile("sm_90")
+    assert len(later) == name.startswith("argmax, 2") and not any(map(spills, [kernel, *later]))
     assert args[0].shape[-1] % 8 or re.search(r"ld\.global[\w.:]*\.v[24]\.b32", kernel.asm["ptx"])
     # Fusing a product into a sum would drop a rounding.
     assert not re.search(r"\b(mul|add)\.f32", kernel.asm["ptx"])

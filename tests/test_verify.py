@@ -21,9 +21,8 @@ from fusechain.steps.arithmetic import mul
 @pytest.fixture
 def break_step(monkeypatch):
     def change(name, **fields):
-        step = copy.copy(STEPS[name])
-        vars(step).update(fields)
-        monkeypatch.setitem(STEPS, name, step)
+        for field, value in fields.items():
+            monkeypatch.setitem(vars(STEPS[name]), field, value)
 
     return change
 
@@ -45,7 +44,7 @@ def test_it_is_false_when_nothing_was_compared(kernels):
 def test_it_names_a_chain_with_wrong_values(kernels, break_step, dtype):
     model, ids = language_model("llama", dtype), tokens()
     assert fc.verify(model, **ids) and "_compiled_call_impl" not in vars(model)
-    break_step("sigmoid", triton="sigmoid({0}, {native}) * 1.02")
+    break_step("sigmoid", triton="device.sigmoid({0}, {native}) * 1.02")
     verification = fc.verify(model, **ids)
     wrong = [found.name for found in verification.differences if found.error > found.limit]
     assert not verification and any(name.startswith("silu mul (activations.py") for name in wrong)

@@ -63,12 +63,12 @@ def test_tensors_of_different_widths_in_one_launch():
 
 
 @pytest.mark.parametrize("dtype", [FP32, torch.float64, torch.int32, torch.int64])
-def test_extremes_and_their_places_are_exact(dtype):
+def test_extremes_and_their_places_are_exact(dtype, way):
     x = (randn(4, 40001, dtype=FP32) * 1e6).to(dtype) + (2**55 if dtype == torch.int64 else 0)
     x[0], x[1] = -x[0].abs() - 1, x[1].abs() + 1
     if dtype.is_floating_point:
         x[2, -1] = math.nan
-    check(fc.fuse(lambda x: (x.amin(-1), *x.max(-1))), x, exact=True)
+    check(fc.fuse(lambda x: (x.amin(-1), *x.max(-1))), x, exact=True, launches=1 + (way == "loop"))
 
 
 def test_a_scalar_for_each_row_is_updated_once():

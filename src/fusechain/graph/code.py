@@ -10,12 +10,13 @@ import keyword
 import linecache
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from .expr import SYMBOL_NAME
 
+T = TypeVar("T")
 LONGEST_EXPRESSION = 90  # In characters, after inlining.
 
 _OPPOSITES = {ast.Eq: ast.NotEq, ast.Is: ast.IsNot, ast.In: ast.NotIn}
@@ -111,7 +112,15 @@ class Code:
 
 
 def parse(expression: str) -> ast.expr:
-    return ast.parse(expression, mode="eval").body
+    return despite_threads(lambda: ast.parse(expression, mode="eval").body)
+
+
+def despite_threads(work: Callable[[], T]) -> T:
+    """Before 3.11.8 and 3.12.2, Python's parser may fail if another thread parses at the same time."""
+    for _ in range(3):
+        with contextlib.suppress(SystemError):
+            return work()
+    return work()
 
 
 def _variables(expression: ast.AST) -> list[ast.Name]:

@@ -130,8 +130,8 @@ class Differentiable:
         self._keep([], saving)
         # The forward stores the rows that it took from a table, to spare a copy of it, and a long row's statistics.
         kept = gradient.parts_read(chain, (saving.copied & self.gradients.read) - self.active)
-        results = [chain.outputs[n] for n in self.gradients.tracked if n not in self.gradients.refusals]
-        kept += gradient.statistics(chain, [x for x in chain.inputs if x in wanted], results, saving.longest_row)
+        given = [chain.outputs[n] for n in self.gradients.tracked if n not in self.gradients.refusals]
+        kept += gradient.statistics(chain, [x for x in chain.inputs if x in wanted], given, saving.longest_row)
         if kept:
             self._keep(kept, saving)
         if not self.gradients.read.isdisjoint(chain.written):

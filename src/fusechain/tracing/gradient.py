@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from ..graph import expr, strides
 from ..graph.chain import Chain, Store, base, rewrite, topological
 from ..graph.expr import Order
-from ..graph.nodes import Buffer, Detach, Gather, Node, Permute, Reduction, Reshape, Slice, View, buffer
+from ..graph.nodes import Buffer, Detach, Gather, Node, Permute, Pointwise, Reduction, Reshape, Slice, View, buffer
 from ..steps import gradients
 from ..steps.arithmetic import add
 from ..steps.casts import cast, wide
@@ -144,6 +144,7 @@ def backward(
     for output, gradient in zip(given, widened):
         pending.setdefault(values[output], []).append(gradient)
     active, reached, stores = dependents(chain, ends), {}, dict[Any, Store]()
+    labels: dict[Node, str] = {}
     for node in reversed(chain.nodes()):
         if node not in pending or node not in active:
             continue
@@ -156,14 +157,18 @@ def backward(
             stores.setdefault(key, Store(_gradient_buffer(ends[node], order), cast(gradient, node.dtype)))
             reached[ends[node]] = len(incoming) + list(stores).index(key)
         else:
-            gradient = replace(gradient, label=f"d_{node.label}") if node.label and gradient.operands else gradient
+            labels |= {gradient: f"d_{node.label}"} if node.label and isinstance(gradient, Pointwise) else {}
             for operand, part in zip(node.operands, gradients(node, gradient)):
                 if part is not None:
                     pending.setdefault(operand, []).append(part)
     outputs = tuple(base(store.target) for store in stores.values())
     result = Chain(f"{chain.name}_backward", chain.symbols, (), outputs, tuple(stores.values()))
     stored = {_identity(values[output]): output for output in saved}
-    result = result.mapped(rewrite(result.nodes(), lambda old, node: stored.get(_identity(old), node)))
+
+    def finished(old: Node, node: Node) -> Node:
+        return stored.get(_identity(old)) or (replace(node, label=labels[old]) if old in labels else node)
+
+    result = result.mapped(rewrite(result.nodes(), finished))
     used = set(result.nodes())
     read = [node for node in (*chain.inputs, *chain.outputs) if node in used]
     return replace(result, inputs=(*incoming, *read)), read, reached

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ...graph.code import execute
+from ...graph.code import despite_threads, execute
 from ...internals import triton
 from ...internals.triton import usage
 from ..target import share_of_registers
@@ -44,6 +44,6 @@ class Job(NamedTuple):
 
     def _compile(self, options: dict[str, Any]) -> Any:
         with cache.guarded():
-            compiled = triton.compile(self.syntax(), self.target, options)
+            compiled = despite_threads(lambda: triton.compile(self.syntax(), self.target, options))
             cache.require_whole(triton.binary(compiled))
         return compiled
