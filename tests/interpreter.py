@@ -21,6 +21,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from fusechain.internals import pytorch
 from fusechain.kernel.launch import driver
 from fusechain.kernel.target import Target
+from fusechain.patching.replay import graphs
 from fusechain.steps import device
 
 TARGET = Target.named("sm_90")
@@ -124,6 +125,10 @@ def _fma(self, a, b, c):
     return TensorHandle(total.astype(c.data.dtype), c.dtype.scalar)
 
 
+def _dot(self, a, b, total, *unused):
+    return TensorHandle((_to_torch(a).float() @ _to_torch(b).float()).numpy() + total.data, total.dtype.scalar)
+
+
 def _typed(original):
     """The interpreter gives a comparison its operands' type."""
 
@@ -145,6 +150,20 @@ def _reduce(original):
         return self.min_max(operands[0], val_reduce_op=quick) if quick else original(self, operands)
 
     return reduce
+
+
+class Graphs:
+    """In place of CUDA graphs. Like those, a replay runs the recorded step and none of the model's Python."""
+
+    def __init__(self, device):
+        pass
+
+    def capture(self, function):
+        result = function()
+        return lambda: result.copy_(function())
+
+    def join(self):
+        pass
 
 
 class Interpreter:
@@ -177,10 +196,12 @@ class Interpreter:
         patch.setattr(driver, "load", self.load)
         for name in ("start", "warm_up"):
             patch.setattr(driver, name, lambda *args: None)
+        patch.setattr(graphs, "Graphs", Graphs)
         patch.setattr(pytorch, "device_functions", lambda device: functions)
         patch.setattr(InterpreterBuilder, "create_fp_to_fp", _cast(InterpreterBuilder.cast_impl))
         patch.setattr(InterpreterBuilder, "cast_impl", _cast(InterpreterBuilder.cast_impl))
         patch.setattr(InterpreterBuilder, "create_fma", _fma)
+        patch.setattr(InterpreterBuilder, "create_dot", _dot)
         patch.setattr(InterpreterBuilder, "binary_op", _typed(InterpreterBuilder.binary_op))
         for name in ("create_masked_load", "create_masked_store"):
             patch.setattr(InterpreterBuilder, name, self._checked(getattr(InterpreterBuilder, name)))

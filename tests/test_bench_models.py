@@ -13,17 +13,17 @@ from fusechain.bench.case import OURS
 from fusechain.bench.compare import relative_error
 from fusechain.bench.gpu import Gpu
 from fusechain.bench.measure import Settings
-from fusechain.bench.models import cases, runner, timeline
+from fusechain.bench.models import cases, generation, runner, timeline
 from fusechain.bench.record import Figures, KernelTime, ModelRow, Report
 
 
-@pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*cases.CASES, *generation.CASES[::6]], ids=lambda case: case.name)
 def test_every_step_repeats_its_result(case):
     pytest.importorskip(case.package)
-    model, step = case.shrunk().build("cpu")
+    model, timed, step = case.shrunk().build("cpu")
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
     assert relative_error(step(), step()) == 0
-    assert len(step()) == (1 + len([*model.parameters()]) if case.kind == "training" else 1)
+    assert len(timed()) == len(step()) == (1 + len([*model.parameters()]) if case.kind == "training" else 1)
 
 
 def mock_profiled_gpu():
@@ -53,7 +53,7 @@ def test_a_model_is_measured_in_stages_and_a_failure_spares_the_others(tmp_path)
     ours = report.models[0].figures[OURS]
     assert (ours.error, ours.peak_mb, ours.outside_ms) == (0, 5, 0.02)
     assert ours.wall_ms and ours.first_call_s and ours.report
-    assert tables.render(report).count(good.name) == len(tables.MODEL_TABLES)
+    assert tables.render(report).count(good.name) == len(tables.MODEL_TABLES) - 1
 
 
 def test_overlapping_kernels_are_counted_once():
@@ -103,6 +103,23 @@ def test_targets(kind, figures, missed):
     for contender, measured in figures.items():
         row.record(contender, measured)
     assert targets.model_misses(row) == missed
+
+
+@pytest.mark.parametrize(
+    ("name", "ms", "missed"),
+    [
+        ("llama_1b/1x128x128", (1.2, 3.3, 13), []),
+        ("llama_1b/1x128x128", (1.3, 3.3, 14), ["weights"]),
+        ("llama_1b/4x128x128", (2, 3.3, 14), ["generate"]),
+        ("llama_8b/16x3968x128", (20, 21, 22), []),
+    ],
+)
+def test_the_targets_of_generate(name, ms, missed):
+    (row,) = (case.row() for case in generation.CASES if case.name == f"generate/{name}")
+    for contender, each in zip((OURS, "compile", "eager"), ms):
+        row.record(contender, Figures(wall_ms=128 * each))
+    assert targets.model_misses(row) == missed
+    assert f"{ms[0]:.2f}" in tables.render(Report({"GPU": "mock"}, [], models=[row]))
 
 
 def test_without_a_gpu_a_model_shows_its_launches_or_why_it_was_skipped(tmp_path, capsys, monkeypatch):

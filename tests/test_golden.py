@@ -4,19 +4,16 @@ After a change that is meant to alter them, `FUSECHAIN_GOLDEN=write pytest tests
 """
 
 import os
+import re
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import BF16, FP32
 
 import fusechain as fc
 from fusechain.internals import triton
-from fusechain.kernel.build import build
-from fusechain.kernel.target import Target
-from fusechain.tools import printing
-from fusechain.tracing import gradient
-from fusechain.tracing.trace import trace
 
 
 def empty(*shape, dtype=BF16):
@@ -25,6 +22,13 @@ def empty(*shape, dtype=BF16):
 
 X, W, Q, TABLE = empty(64, 4096), empty(4096), empty(64, 32, 128), empty(512, 64, dtype=FP32)
 POSITIONS = empty(64, dtype=torch.int64)
+WEIGHTS = empty(14336, 4096), empty(14336, 4096), empty(4096, 14336)
+
+
+def mlp(h, norm, gate, up, down):
+    x = fc.rms_norm(h, norm)
+    return h + F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
 
 # Each with its options, and whether it is the backward that is shown.
 CALLS = {
@@ -38,6 +42,8 @@ CALLS = {
     "sections": (fc.rope, (Q, empty(64, 8, 128), TABLE, TABLE), {"positions": POSITIONS}, False),
     "pairs": (fc.rope, (Q, None, TABLE[:64], TABLE[:64]), {"interleaved": True}, False),
     "in_place": (fc.rms_norm, (X, W), {"out": X}, False),
+    "one_row_product": (mlp, (X[:1], W, *WEIGHTS), {}, False),
+    "few_rows_product": (mlp, (X[:4], W, *WEIGHTS), {}, False),
     "backward": (fc.rms_norm, (X, W), {}, True),
     "pointwise_backward": (fc.bias_gelu, (X, W), {}, True),
 }
@@ -47,16 +53,12 @@ CALLS = {
 def test_the_kernel_is_as_recorded(monkeypatch, name):
     monkeypatch.setattr(triton, "is_3_6", lambda: False)
     function, args, kwargs, is_backward = CALLS[name]
-    traced = trace(fc.fuse(function).fused.function, args, kwargs, torch.device("meta"))
-    chain, tensors = traced.chain, {operand.node: operand.tensor for operand in traced.operands}
-    if is_backward:
-        chain = gradient.backward(chain, chain.inputs, dict.fromkeys(chain.outputs), ())[0]
-    built = build(chain, [tensors.get(x, X) for x in chain.inputs], traced.values, Target.named("sm_90"), traced.names)
-    text = ""
-    for kernel in built.kernels:
-        tilings = "\n".join(printing.tiling_text(*item) for item in kernel.tilings.items())
-        text += f"{printing.with_names(tilings, traced.names)}\n\n{kernel.source[kernel.source.index('@triton') :]}\n"
+    explanation = fc.explain(function, *args, **kwargs)
+    stages = (explanation.backward() if is_backward else explanation).stages
+    text = "".join(
+        f"{part}\n\n" for part in re.split(r"\n\n(?=# )", stages) if part.startswith(("# Tiling", "# Source"))
+    )
     path = Path(__file__).parent / "golden" / f"{name}.txt"
     if os.environ.get("FUSECHAIN_GOLDEN") == "write":
-        path.write_text(text)
-    assert text == path.read_text()
+        path.write_text(text.rstrip() + "\n")
+    assert text.rstrip() == path.read_text().rstrip()

@@ -53,7 +53,8 @@ def private_names(tree):
 
 def test_no_other_module_uses_a_private_name():
     paths = [path for path in SOURCE.rglob("*.py") if path.parent.name != "internals"]
-    found = {path.name: names for path in paths if (names := list(private_names(ast.parse(path.read_text()))))}
+    found = {path.name: names for path in paths if (names := set(private_names(ast.parse(path.read_text()))))}
+    assert found.pop("loop.py") == {"_sample", "_is_user_defined"}  # The one module that hooks into transformers.
     assert not found and len(paths) > 50
 
 

@@ -3,7 +3,8 @@
 import math
 
 import pytest
-from support import BF16, FP32, assert_agrees, assert_same, check, eager, randn
+import torch
+from support import BF16, FP32, assert_agrees, assert_same, check, eager, randn, tensor
 from test_backward import check_gradients
 
 import fusechain as fc
@@ -14,7 +15,8 @@ pytestmark = pytest.mark.usefixtures("kernels")
 VOCABULARY = 152_000
 FUNCTIONS = {
     "softmax": lambda x: (x.float() / 0.7).softmax(-1),
-    "logsumexp": lambda x: x.logsumexp(-1),
+    "logsumexp": lambda x: x.float().logsumexp(-1),
+    "log_softmax": lambda x: x.float().log_softmax(-1),
     "max": lambda x: tuple(x.max(-1)),
     "argmin": lambda x: x.argmin(-1),
 }
@@ -34,7 +36,7 @@ def passes(kernels, name):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_long_row_is_read_at_most_twice(kernels, name, width):
     check(fc.fuse(FUNCTIONS[name]), randn(2, width), launches=2)
-    assert passes(kernels, "x") == (2 if name == "softmax" else 1)
+    assert passes(kernels, "x") == (2 if name.endswith("softmax") else 1)
 
 
 @pytest.mark.parametrize("width", [24, VOCABULARY])
@@ -50,12 +52,31 @@ def test_a_long_softmax_works_in_place_and_without_clusters(without_clusters):
     check(fc.fuse(lambda x: x.copy_(x.softmax(-1))), randn(2, 40_000), launches=2)
 
 
+@pytest.mark.parametrize("shape", [(300, 64), (2, VOCABULARY)])
+def test_a_bf16_logsumexp_rounds_as_eagers_steps_do(kernels, shape):
+    check(fc.fuse(lambda x: x.logsumexp(-1)), randn(*shape) * 3)
+    assert passes(kernels, "x") <= 2
+
+
+def test_the_gradient_of_logsumexp_at_infinities_and_masked_rows():
+    def gradient(function):
+        x = tensor([[0, math.inf, 1], [-1e9] * 3]).requires_grad_()
+        return torch.autograd.grad(function(x).sum(), x)
+
+    assert_agrees(gradient(fc.fuse(FUNCTIONS["logsumexp"])), gradient(FUNCTIONS["logsumexp"]))
+
+
+def test_groups_that_dont_fit_the_parts_keep_one_kernel(without_clusters):
+    check(fc.fuse(lambda x: fc.rms_norm(x.unflatten(-1, (-1, 96))).flatten(1).softmax(-1)), randn(1, 30720, dtype=FP32))
+
+
 def test_no_rows():
-    assert_same(fc.fuse(FUNCTIONS["logsumexp"])(randn(0, VOCABULARY)), randn(0))
+    assert_same(fc.fuse(FUNCTIONS["logsumexp"])(randn(0, VOCABULARY)), randn(0, dtype=FP32))
 
 
 @pytest.mark.parametrize(
-    ("function", "backward_passes"), [(lambda x: x.softmax(-1), 2), (lambda x: x.logsumexp(-1), 1), (fc.layer_norm, 3)]
+    ("function", "backward_passes"),
+    [(lambda x: x.softmax(-1), 2), (lambda x: x.float().logsumexp(-1), 1), (fc.layer_norm, 3)],
 )
 def test_a_backward_reuses_its_forwards_statistics(kernels, function, backward_passes):
     function, x = fc.fuse(function), randn(2, VOCABULARY, dtype=BF16)

@@ -41,6 +41,6 @@ def test_the_table_covers_what_is_traced_and_its_samples_reach_kernels(kernels):
     traced = {f.__name__ for f in DECOMPOSITIONS if not (getattr(f, "__module__", None) or "").startswith("fusechain")}
     missing = {name.strip("_") for name in traced if not name.startswith("__")} - {name.strip("_") for name in names}
     # PyTorch's table has no entry for these. test_decompositions and test_eager_edges have.
-    assert missing <= {"copy", "detach", "new_tensor", "tensor", "type", "type_as", "log_sigmoid"}
+    assert missing <= {"copy", "detach", "new_tensor", "tensor", "type", "type_as", "log_sigmoid", "special_logsumexp"}
     for name in ("add", "clamp", "nn.functional.layer_norm", "std", "cat"):
         assert "fused" in map(opinfo.check, opinfo.calls(name, torch.float32))

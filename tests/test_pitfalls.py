@@ -409,3 +409,23 @@ def test_fp8_from_a_tile_of_two_rows(dtype):
     function, x = fc.fuse(lambda x: x.amax(-1).to(dtype)), randn(5, 1024)
     check(function, x, exact=True)
     assert fc.explain(function, x).compile("sm_90")[0].kernel
+
+
+def test_a_named_part_of_a_complex_number_and_named_results(kernels):
+    @fc.fuse
+    def function(x, y):
+        real = torch.complex(x, y).real
+        return (real * 2).max(-1)
+
+    x, y = randn(3, 8, dtype=FP32), randn(3, 8, dtype=FP32)
+    found = check(function, x, y)
+    assert type(found) is type(eager(function, x, y, out=found)) is torch.return_types.max
+
+
+def test_pairs_that_are_loaded_under_a_condition(kernels):
+    @fc.fuse
+    def function(x):
+        pairs = torch.stack([(x - x.sum(-1, keepdim=True))[:, 1::2], -x[:, ::2]], -1).flatten(1)
+        return pairs.view(-1, 3, 22).transpose(1, 2).flatten(1).roll(-17, -1)
+
+    check(function, randn(2, 66, dtype=FP32))

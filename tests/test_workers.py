@@ -21,7 +21,7 @@ import threading, torch, fusechain as fc
 from fusechain.kernel.launch import driver
 from fusechain.kernel.target import Target
 target = Target.named("sm_90")
-(kernel,) = fc.explain(fc.l2_norm, torch.empty(2, 8))._build(target).kernels
+(kernel,) = fc.explain(fc.l2_norm, torch.empty(2, 8)).on("sm_90")._built.kernels
 def serve():
     threading.main_thread().join()
     print(driver.start(kernel, target, torch.device("cuda", 0))[0].result().name)
@@ -34,7 +34,7 @@ def kernel(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(driver, "_started", {})
     monkeypatch.setattr(workers, "_idle", [])
-    return fc.explain(fc.l2_norm, torch.empty(3, 64))._build(TARGET).kernels[0]
+    return fc.explain(fc.l2_norm, torch.empty(3, 64)).on("sm_90")._built.kernels[0]
 
 
 def test_a_worker_fills_the_cache_and_a_dead_one_does_no_harm(kernel, monkeypatch, tmp_path):

@@ -36,7 +36,7 @@ def run(report: Report, cases: Mapping[str, Case], models: Mapping[str, ModelCas
 
 
 def _patch(case: ModelCase, row: ModelRow) -> None:
-    model, step = case.build("cpu")
+    model, _, step = case.build("cpu")
     expected = step()
     report = fc.patch(model)
     row.record(OURS, Figures(error=relative_error(step(), expected), report=str(report)))

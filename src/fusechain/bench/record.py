@@ -102,6 +102,8 @@ class ModelRow:
     figures: dict[str, Figures] = field(default_factory=dict)
     launches_before: int | None = None
     launches_after: int | None = None
+    tokens: int = 0  # For `generate()`: the new ones, and the bytes of the weights that each takes.
+    weight_bytes: int = 0
 
     @classmethod
     def parse(cls, figures: dict[str, Any], **others: Any) -> ModelRow:

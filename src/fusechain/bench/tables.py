@@ -9,6 +9,7 @@ from typing import Any
 from . import targets
 from .case import COMPILE, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
 from .host import YARDSTICK
+from .models.cases import GENERATE
 from .record import ModelRow, Report, Row
 
 Cells = dict[str, str]
@@ -121,6 +122,19 @@ def _model(measure: str, spec: str, row: ModelRow, miss: str = "") -> Cells:
     return cells
 
 
+def _step(row: ModelRow) -> Cells:
+    return {} if row.kind == GENERATE else _model("wall_ms", ".2f", row, miss="decode")
+
+
+def _generation(row: ModelRow) -> Cells:
+    if row.kind != GENERATE or not (cells := _model("wall_ms", ".2f", row, miss="generate")):
+        return {}
+    cells |= {name: f"{ms / row.tokens:.2f}" for name, ms in row.valid("wall_ms").items()}
+    cells["of weights"] = _format(targets.weight_share(row), ".0%")
+    del cells["misses"]
+    return cells | {"misses": " ".join(name for name in targets.model_misses(row) if name != "start")}
+
+
 def _offline_model(row: ModelRow) -> Cells:
     if not row.failures and not row.figures:
         return {}
@@ -132,7 +146,8 @@ def _offline_model(row: ModelRow) -> Cells:
 
 
 MODEL_TABLES: list[tuple[str, Callable[[ModelRow], Cells]]] = [
-    ("Models: wall time of a step, ms", partial(_model, "wall_ms", ".2f", miss="decode")),
+    ("generate(): wall time for each new token, the prompt's included, ms", _generation),
+    ("Models: wall time of a step, ms", _step),
     ("Models: GPU time outside products and attention, ms", partial(_model, "outside_ms", ".3f", miss="outside")),
     ("Models: first call with cold caches, s", partial(_model, "first_call_s", ".2f", miss="start")),
     ("Models: launches in a step", partial(_model, "launches", "d")),

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 
 from .case import COMPILE, COMPILE_CASTS, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
 from .host import YARDSTICK
-from .models.cases import DECODE, DIFFUSION
+from .models.cases import DECODE, DIFFUSION, GENERATE
 from .record import ModelRow, Row
 
 COPY_SHARE, AWKWARD_COPY_SHARE, BACKWARD_COPY_SHARE, SWEEP_COPY_SHARE = 0.97, 0.85, 0.90, 0.85
@@ -20,7 +20,13 @@ COLD_CALL_S, CACHED_CALL_S, IMPORT_S = 0.5, 0.1, 0.1
 LANGUAGE_SPEEDUP, DIFFUSION_SPEEDUP, DECODE_SPEEDUP, START_SPEEDUP = 1.1, 1.3, 2, 3
 
 COMPILERS = (COMPILE, COMPILE_CASTS)
+H100_BYTES_PER_MS, SMALL_MODEL_BYTES, GENERATE_START_SPEEDUP = 3.05e9, 3e9, 5
+WEIGHT_SHARES = {"qwen3_0.6b": 0.38, "llama_1b": 0.65, "llama_8b": 0.85}
+GENERATE_SPEEDUPS = {True: (2.5, 10), False: (1.8, 1)}  # For a batch of one or more: over torch.compile, and eager.
+
 MEANINGS = {
+    "weights": "generate() for one sequence is too far from the speed of reading the weights",
+    "generate": "generate() isn't far enough ahead of eager PyTorch, or of the static cache with torch.compile",
     "copy": f"under {COPY_SHARE:.0%} of copy speed ({AWKWARD_COPY_SHARE:.0%} at odd or very wide rows, "
     f"{BACKWARD_COPY_SHARE:.0%} with a backward, {SWEEP_COPY_SHARE:.0%} in the sweep)",
     "peer": f"a peer is over {LARGE_PEER_LEAD - 1:.0%} faster ({PEER_LEAD - 1:.0%} with a backward; "
@@ -120,10 +126,30 @@ def speedup(row: ModelRow, measure: str, *rivals: str) -> float | None:
     return min((values[name] / values[OURS] for name in rivals if name in values and values.get(OURS)), default=None)
 
 
+def weight_share(row: ModelRow) -> float | None:
+    """The time that reading the weights takes, as a share of ours for `generate()`."""
+    ms = row.valid("wall_ms").get(OURS)
+    return row.tokens * row.weight_bytes / H100_BYTES_PER_MS / ms if ms else None
+
+
 def model_misses(row: ModelRow) -> list[str]:
     def is_under(least: float, measure: str, *rivals: str) -> bool:
         return (speedup(row, measure, *rivals) or least) < least
 
+    if row.kind == GENERATE:
+        _, model, size = row.name.split("/")
+        batch, prompt, _ = map(int, size.split("x"))
+        is_small, is_first = (
+            row.weight_bytes < SMALL_MODEL_BYTES and prompt <= row.tokens,
+            batch == 1 and prompt <= row.tokens,
+        )
+        over_compile, over_eager = GENERATE_SPEEDUPS[batch == 1] if is_small else (1, 1)
+        missed = {
+            "weights": is_first and (weight_share(row) or 1) < WEIGHT_SHARES.get(model, 0),
+            "generate": is_under(over_compile, "wall_ms", COMPILE) or is_under(over_eager, "wall_ms", EAGER),
+            "start": is_under(GENERATE_START_SPEEDUP, "first_call_s", COMPILE),
+        }
+        return [name for name in missed if missed[name]]
     least = DIFFUSION_SPEEDUP if row.kind == DIFFUSION else LANGUAGE_SPEEDUP
     missed = {
         "outside": is_under(least, "outside_ms", LIGER, COMPILE),

@@ -89,7 +89,7 @@ class Code:
         name = next((name for name, held in self.constants.items() if held is value), None)
         if name is None:
             own = str(wanted or getattr(value, "__name__", None) or type(value).__name__.lower())
-            own = str(value).removeprefix("torch.") if own == "dtype" else own
+            own = str(value) if own == "dtype" else own
             name = own if getattr(builtins, own, self) is value else self.name(own)
         self.constants[name] = value
         return name

@@ -36,6 +36,10 @@ class Node:
         return {name: item for name, item in vars(self).items() if name not in Node.__annotations__}
 
     @property
+    def rule(self) -> Step | Reducer | None:
+        return next((item for item in self.fields.values() if isinstance(item, Step | Reducer)), None)
+
+    @property
     def key(self) -> tuple[Any, ...]:
         """Equal for nodes that do the same to their operands."""
         return (type(self), self.shape, self.dtype, *self.fields.values())
@@ -97,6 +101,10 @@ class Fold(Node):
 
     step: Step
     axes: tuple[int, ...]
+
+
+class Product(Node):
+    """``x @ weight.T``, plus a bias if there is a third operand."""
 
 
 class View(Node):
@@ -197,7 +205,8 @@ class Reducer:
 
     `start` makes the state of each single element from the operands. ``combine(fold, *state)`` joins many states into
     one, where ``fold(step, x)`` applies an associative step across them. `finish` makes the results from the state.
-    A long row is combined in parts, and then the parts' states are. `gradient` is as for a `Step`.
+    If the state has several values, a long row is combined in parts, and then the parts' states are.
+    ``gradient(g, y, *operands)`` is called for each result `y` that has a gradient `g`; `y.result` says which it is.
     """
 
     name: str

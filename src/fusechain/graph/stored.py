@@ -21,7 +21,7 @@ VERSION = 1
 
 # A node is stored as the name of its kind, its step or its reducer; operands; shape; dtype; and its fields in order.
 KINDS: dict[str, Any] = {
-    **{kind.__name__.lower(): kind for kind in (Buffer, nodes.Iota, nodes.Empty, nodes.Copy, nodes.Cat)},
+    **{kind.__name__.lower(): kind for kind in (Buffer, nodes.Iota, nodes.Empty, nodes.Copy, nodes.Cat, nodes.Product)},
     **{kind.__name__.lower(): kind for kind in (nodes.Reshape, nodes.Expand, nodes.Detach, nodes.Slice, Permute)},
     **{"number": nodes.Constant, "take": nodes.Gather, "refuse_gradient": nodes.RefuseGradient},
 }

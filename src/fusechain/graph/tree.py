@@ -46,23 +46,28 @@ def build_record(kind: Any, names: Sequence[str], items: Sequence[Any]) -> Any:
     return record
 
 
-def field_names(kind: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(kind))
+def field_names(kind: Any) -> tuple[str, ...] | None:
+    """Those of a dataclass."""
+    is_record = not issubclass(kind, Node | Expr) and dataclasses.is_dataclass(kind)
+    return tuple(field.name for field in dataclasses.fields(kind)) if is_record else None
 
 
 def branch(value: Any) -> Branch | None:
-    """None for a leaf. Any subclass of a container that isn't a record is rebuilt as the plain container."""
+    """None for a leaf. A user's subclass of a container, unless it is a record, is rebuilt as the plain container."""
     kind = type(value)
-    if hasattr(kind, "__dataclass_fields__") and not issubclass(kind, Node | Expr):
-        names = [name for name in field_names(kind) if hasattr(value, name)]
-        names += [name for name in getattr(value, "__dict__", ()) if name not in names and not issubclass(kind, dict)]
-        return Branch(kind, names, [getattr(value, name) for name in names], is_record=True)
-    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        return Branch(kind, value._fields, list(value), is_record=True)
     if kind in (torch.Size, Shape):
         return Branch(Shape, range(len(value)), list(value))
+    if (fields := field_names(kind)) is not None:
+        # Dynamo can't list an object's attributes, such as those that `__post_init__` has added.
+        has_more = not (torch.compiler.is_dynamo_compiling() or issubclass(kind, dict))
+        names = [*dict.fromkeys([*fields, *getattr(value, "__dict__", ())])] if has_more else list(fields)
+        names = [name for name in names if hasattr(value, name)] if has_more else names
+        return Branch(kind, names, [getattr(value, name) for name in names], is_record=True)
+    if issubclass(kind, tuple) and hasattr(value, "_fields") and kind.__module__ != "torch.return_types":
+        return Branch(kind, value._fields, list(value), is_record=True)
     if issubclass(kind, tuple | list):
-        return Branch(list if issubclass(kind, list) else tuple, range(len(value)), list(value))
+        plain = list if issubclass(kind, list) else tuple
+        return Branch(kind if kind.__module__ == "torch.return_types" else plain, range(len(value)), list(value))
     return Branch(dict, list(value), list(value.values())) if issubclass(kind, dict) else None
 
 

@@ -124,6 +124,37 @@ class Checkpoint(NamedTuple):
             self.frame.recompute_fn = within
 
 
+class OperatorFacts(NamedTuple):
+    waits: bool  # The host needs a value from the device.
+    is_random: bool
+    written: list[Tensor]
+
+
+def watching_operators(look: Callable[[OperatorFacts], None]) -> contextlib.AbstractContextManager[Any]:
+    """Within it, `look` learns of each of this thread's operators before it runs."""
+    base: Any = find("torch.utils._python_dispatch:TorchDispatchMode")
+
+    class Watching(base):
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            parameters, tags = operator._schema.arguments, set(operator.tags)
+            given = {parameter.name: item for parameter, item in zip(parameters, args)} | (kwargs or {})
+            indices = (
+                [index for index in given.get("indices", ()) if index is not None] if "index" in str(operator) else None
+            )
+            has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in indices or ())
+            is_sized = indices is not None or given.get("output_size") is not None
+            waits = torch.Tag.data_dependent_output in tags or has_mask
+            waits |= torch.Tag.dynamic_output_shape in tags and not is_sized
+            is_random = torch.Tag.nondeterministic_seeded in tags and given.get(
+                "dropout_p", "attention" not in str(operator)
+            )
+            written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+            look(OperatorFacts(waits, bool(is_random), [item for item in written if isinstance(item, Tensor)]))
+            return operator(*args, **(kwargs or {}))
+
+    return Watching()
+
+
 def register_pytree(kind: type, fields: list[str], describe: Callable[[Any], str], build: Callable[..., Any]) -> None:
     """Let an exported program return a `kind`, and save it: as its tensor `fields`, and a text for the rest."""
     register, key = find("torch.utils._pytree:register_pytree_node"), find("torch.utils._pytree:GetAttrKey")

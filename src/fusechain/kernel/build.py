@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..graph import expr
-from ..graph.chain import Chain
+from ..graph.chain import Chain, Store
 from ..graph.code import Code
 from ..graph.errors import UnsupportedError
 from ..graph.expr import Expr, Size
@@ -31,25 +31,27 @@ def build(
     chain: Chain, tensors: Sequence[torch.Tensor], values: Mapping[Expr, Any], target: Target, names: Mapping[Expr, str]
 ) -> Build:
     """For inputs laid out like `tensors`. `values` gives the symbols in that call, and `names` their arguments."""
-    partition = Partition(chain.stores, target)
+    partition = Partition(chain, values, target)
     layouts: dict[Node, Layout] = {node: layout.of_buffer(node) for node in (*chain.outputs, *partition.scratch)}
     layouts |= {node: layout.of_tensor(node, x, slot) for slot, (node, x) in enumerate(zip(chain.inputs, tensors))}
     try:
-        lowered = [(suffix, sections(lower(stores, layouts), layouts)) for suffix, stores in partition.stages]
+        lowered = [sections(lower(stage.stores, layouts), layouts) for stage in partition.stages]
     except RecursionError:
         raise UnsupportedError(f"{chain.name} is too long a chain: split it in two") from None
-    counts = {part.count(list(part.outer)): None for _, parts in lowered for part in parts}
-    fits_int32 = all(expr.substitute(count, values) < INT32_COUNT for count in counts)
-    kernels = []
-    for suffix, parts in lowered:
+    small = {expr.apply("lt", part.count(list(part.outer)), INT32_COUNT): None for parts in lowered for part in parts}
+    fits_int32 = all(expr.substitute(tuple(small), values))
+    launches: list[Kernel | Store] = []
+    for stage, parts in zip(partition.stages, lowered):
+        launches += stage.library
         if parts:
             code = Code(["tl", "triton", "libdevice", "device"])
             parameters = Parameters(code, layouts, names, torch.int32 if fits_int32 else torch.int64)
-            name = code.name(f"{chain.name}{suffix}_kernel")
-            kernels.append(_kernel(name, schedule(parts, layouts, target), code, parameters, target))
-    checked = tuple(count for count in counts if fits_int32 and isinstance(count, Expr))
-    traffic = expr.total(*(_traffic(parts) for _, parts in lowered))
-    return Build(tuple(kernels), layouts, tuple(partition.scratch), checked, traffic)
+            name = code.name(f"{chain.name}{stage.suffix}_kernel")
+            launches.append(_kernel(name, schedule(parts, layouts, target), code, parameters, target))
+    guards = (*partition.products.guards, *(test for test in small if fits_int32 and isinstance(test, Expr)))
+    operands = [node for x in launches if isinstance(x, Store) for node in (x.target, *x.value.operands)]
+    traffic = expr.total(*map(_traffic, lowered), *(expr.product(*x.shape, x.dtype.itemsize) for x in operands))
+    return Build(tuple(launches), layouts, tuple(partition.scratch), guards, traffic)
 
 
 def _kernel(name: str, tilings: Mapping[Section, Tiling], code: Code, parameters: Parameters, target: Target) -> Kernel:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from ..graph.chain import Store
 from ..graph.expr import Expr, Size
 from ..graph.nodes import Buffer, Node
 from .layout import Layout
@@ -49,8 +50,12 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Build:
-    kernels: tuple[Kernel, ...]  # In the order of their launches.
+    launches: tuple[Kernel | Store, ...]  # In order. A store is of a product, which cuBLAS computes.
     layouts: Mapping[Node, Layout]
     scratch: tuple[Buffer, ...]  # Buffers that only the kernels see.
-    int32_counts: tuple[Size, ...]  # What must stay below INT32_COUNT.
+    guards: tuple[Expr, ...]  # What it assumes of the sizes.
     traffic: Size  # Bytes read and written.
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [launch for launch in self.launches if isinstance(launch, Kernel)]

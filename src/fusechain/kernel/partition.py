@@ -1,22 +1,27 @@
 """Divide a chain into kernels, with scratch buffers between them, and turn its reductions into folds.
 
-Most chains are one kernel. Before it come kernels for what it would otherwise need several passes for. After it comes
+Most chains are one kernel. Before it come launches for the parts of long rows, and for products. After it comes
 one that finishes its sums across rows. No atomics are involved, so a result is the same on every run.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ..graph.chain import Store, rewrite, topological
+import torch
+
+from ..graph import expr
+from ..graph.chain import Chain, Store, base, rewrite, topological
 from ..graph.expr import Expr, Shape
-from ..graph.nodes import Buffer, Fold, Node, Reduction, State, buffer, fold, reshape
+from ..graph.nodes import Buffer, Fold, Node, Product, Reduction, State, buffer, fold, reshape
 from ..steps.arithmetic import add
+from ..steps.casts import cast
 from ..steps.registry import with_size
 from ..steps.views import narrow
+from .products import Products
 from .target import Target
 
 
@@ -27,22 +32,51 @@ class PartialSum(Node):
     axes: tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class ThinProduct(Node):
+    """``x @ weight.T`` in fp32, within a kernel."""
+
+    rows: int  # That a program takes at once.
+
+
 class Stage(NamedTuple):
     suffix: str  # Of its kernel's name.
     stores: list[Store]
+    library: list[Store]  # Products of tensors in memory, for cuBLAS. They need nothing from the kernel.
 
 
 class Partition:
-    def __init__(self, stores: Sequence[Store], target: Target) -> None:
-        self._target = target
+    def __init__(self, chain: Chain, values: Mapping[Expr, Any], target: Target) -> None:
+        self._target, self.products = target, Products(chain, values, target)
+        plain = [
+            x for x in chain.stores if x.target in chain.outputs and base(x.target).order == tuple(range(x.target.ndim))
+        ]
+        self._outputs = {store.value: base(store.target) for store in plain}
         self.scratch: list[Buffer] = []
         self._ready: dict[Node, int] = {}  # For a scratch buffer, the first stage that can read it.
         self._early: dict[int, list[Store]] = defaultdict(list)
         self._results: dict[Any, State] = {}
-        new = rewrite(topological(x for store in stores for x in (store.target, store.value)), self._folded)
-        main, late = self._with_partial_sums([Store(new[store.target], new[store.value]) for store in stores])
-        early = [Stage("_parts", self._early[number]) for number in sorted(self._early)]
-        self.stages = [*early, Stage("", main), Stage("_sums", late)]
+        new = rewrite(chain.nodes(), self._rewritten)
+        stores = [Store(new[x.target], new[x.value]) for x in chain.stores if new[x.value] is not x.target]
+        self.stages = []
+        for number, early in sorted(self._early.items()):
+            library = [store for store in early if isinstance(store.value, Product)]
+            self.stages.append(Stage(f"_stage_{number + 1}", [x for x in early if x not in library], library))
+        main, late = self._with_partial_sums(stores)
+        self.stages += [Stage("", main, []), Stage("_sums", late, [])]
+
+    def _rewritten(self, old: Node, node: Node) -> Node:
+        if isinstance(node, Reduction):
+            node = self._folded(node)
+        elif old in self.products.rows:
+            x, weight, *bias = node.operands
+            thin = ThinProduct((x, weight), node.shape, torch.float32, self.products.rows[old])
+            node = replace(cast(add(thin, cast(bias[0], thin.dtype)) if bias else thin, node.dtype), label=node.label)
+        if old not in self.products.stored:
+            return node
+        kept = self._outputs.get(old) or self._buffer(old.label or "kept", node.shape, node)
+        self._store_early([Store(kept, node)], [kept])
+        return kept
 
     def _buffer(self, name: str, shape: Shape, like: Node) -> Buffer:
         self.scratch.append(buffer(f"{name}_{len(self.scratch) + 1}" if self.scratch else name, shape, like.dtype))
@@ -54,9 +88,7 @@ class Partition:
         self._early[stage] += stores
         self._ready |= dict.fromkeys(buffers, stage + 1)
 
-    def _folded(self, old: Node, node: Node) -> Node:
-        if not isinstance(node, Reduction):
-            return node
+    def _folded(self, node: Reduction) -> Node:
         reducer, key = node.reducer, (node.reducer, node.operands, node.axes)
         if key not in self._results:
             state = reducer.start(*node.operands)
@@ -66,13 +98,14 @@ class Partition:
         return replace(result, label=node.label) if node.label and isinstance(result, Fold) else result
 
     def _is_long(self, node: Reduction) -> bool:
-        """Whether a kernel would loop over the row for each fold. A part of it must need no other whole row."""
-        shape = node.operands[0].shape
+        """Whether to combine it in parts: its row is too long for registers, and each part can be computed alone."""
+        shape, part = node.operands[0].shape, self._target.tuning.plain.part_width
         width = shape[node.axes[0]] if len(node.axes) == 1 else None
         if not isinstance(width, int) or width <= self._target.longest_row(sums_rows=False):
             return False
+        # An earlier fold, as in a norm, must be of groups that lie within one part.
         folds = [x for x in topological(node.operands) if isinstance(x, Fold)]
-        return not any(x.operands[0].shape[axis] == width for x in folds for axis in x.axes)
+        return all(expr.divide(part, expr.product(*(x.operands[0].shape[a] for a in x.axes))) for x in folds)
 
     def _combined_in_parts(self, node: Reduction, state: State) -> State:
         """An earlier kernel combines each part of the row while it is in registers. Returns the parts' states."""

@@ -32,8 +32,8 @@ class Target:
         return TUNINGS.get(self.arch, H100)
 
     def longest_row(self, *, sums_rows: bool) -> int:
-        """Of those that stay in registers, beside a second row. A kernel loops over a longer one."""
-        limits = self.tuning.summing if sums_rows else self.tuning.plain
+        """The most columns that a kernel with two inputs keeps in registers. It loops over a longer row."""
+        limits = self.tuning.across_rows if sums_rows else self.tuning.plain
         return max(limits.most_cluster_part * self.cluster, by_count(limits.resident_widths, 2))
 
     @property

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..runtime.fuse import fuse
 from ..steps.indexing import write_slots
 from ..steps.quantization import saturate, unscale
-from ..steps.views import heads_in_tile
+from ..steps.views import static_axis
 from . import checks
 from .norms import rms_norm
 from .quantization import STATIC, as_scale, single
@@ -73,7 +73,7 @@ def write_cache(cache: Tensor, slots: Tensor, x: Tensor, *, scale: Tensor | floa
     if scale is not None or cache.dtype.itemsize == 1:
         scale = as_scale(1.0 if scale is None else scale, x)
         values = saturate(unscale(values, _for_each_head(scale, x.shape[-2])), cache.dtype)
-    write_slots(cache, slots, heads_in_tile(values, -2).to(cache.dtype), slot_axes=cache.ndim - 2)
+    write_slots(cache, slots, static_axis(values, -2).to(cache.dtype), slot_axes=cache.ndim - 2)
 
 
 @fuse

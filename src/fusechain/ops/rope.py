@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..runtime.fuse import fuse
 from ..steps.indexing import look_up
-from ..steps.views import heads_in_tile
+from ..steps.views import static_axis
 from . import checks
 
 Tables = tuple[Tensor, Tensor]
@@ -101,7 +101,7 @@ def rope(
                 f"{source} tokens of shape {list(tables[0].shape[:-1])}, which don't fit {name}'s "
                 f"{list(row.shape)} with heads at axis {heads_axis}"
             )
-        return checks.as_output(_rotated(heads_in_tile(row, axis), spread[0], spread[1], interleaved), x, out_dtype)
+        return checks.as_output(_rotated(static_axis(row, axis), spread[0], spread[1], interleaved), x, out_dtype)
 
     return rotate("q", q), None if k is None else rotate("k", k)
 
@@ -135,6 +135,6 @@ def rope_3d(
         cos, sin = (torch.cat(found, -1).float() for found in parts)
         if 2 * cos.shape[-1] != row.shape[-1]:
             raise ValueError(f"the tables cover {2 * cos.shape[-1]} columns, but {name} has {row.shape[-1]}")
-        return checks.as_output(_rotated(heads_in_tile(row, -2), cos, sin, interleaved=True), x, out_dtype)
+        return checks.as_output(_rotated(static_axis(row, -2), cos, sin, interleaved=True), x, out_dtype)
 
     return rotate("q", q), None if k is None else rotate("k", k)

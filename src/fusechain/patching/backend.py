@@ -20,7 +20,7 @@ from ..runtime.compiled import arguments_of, fused_function_of
 from . import cutting, tidying
 from .cutting import Group
 from .report import COMPILED, Entry, Record, Report
-from .roles import Operation, Role, changed_by, classify, name_of, places_of, storages_of, symbol_of
+from .roles import Operation, Role, changed_by, classify, is_product, name_of, places_of, storages_of, symbol_of
 from .subgraphs import Source, Subgraph
 from .watching import WATCHER
 
@@ -32,16 +32,24 @@ class Backend:
         self.report = report
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        record, watcher = Record(), WATCHER.get
-        rewritten = _Rewriter(module, record).rewritten()
-        forward = _leaving_modes(rewritten)
-        self.report.records.append(record)
+        forward, record = self.rewrite(module)
 
         def run(*args: Any) -> Any:
             record.runs += 1
-            return _Watched(rewritten).run(*args) if watcher() else forward(*args)
+            return forward(*args)
 
         return run
+
+    def rewrite(self, module: fx.GraphModule) -> tuple[Callable[..., Any], Record]:
+        forward = _fused(module, record := Record())
+        self.report.records.append(record)
+        return forward, record
+
+
+def _fused(module: fx.GraphModule, record: Record) -> Callable[..., Any]:
+    rewritten, watcher = _Rewriter(module, record).rewritten(), WATCHER.get
+    forward = _leaving_modes(rewritten)
+    return lambda *args: _Watched(rewritten).run(*args) if watcher() else forward(*args)
 
 
 def _leaving_modes(module: fx.GraphModule) -> Callable[..., Any]:
@@ -92,7 +100,7 @@ class _Rewriter:
         self.module, self.record = module, record
         tidying.name_sizes(module.graph)
         tidying.bind_replaced(module.graph)
-        self.operations = {node: classify(node) for node in module.graph.nodes}
+        self.operations = classify(module.graph)
         tidying.drop_unused(module.graph, self.operations)
         tidying.unite_storages(self.operations)
         tidying.redirect_updates(self.operations)
@@ -137,7 +145,7 @@ class _Rewriter:
 
     def _objection(self, group: Group) -> str:
         results = tensors_in([value_of(node) for node in group.outputs])
-        working = [node for node in group.rows if self.operations[node].launches]
+        working = [node for node in group.rows if self.operations[node].launches or is_product(node)]
         if not results or not working or (len(working) == 1 and not self._gains_alone(working[0])):
             return "it is one kernel already"
         touched = {storage for node in (*group.inputs, *group.outputs) for storage in storages_of(node)}
@@ -174,6 +182,7 @@ class _Rewriter:
                 copy = self._copy(graph, node, emit)
                 is_barrier = self.operations[node].role is Role.BARRIER
                 copy.meta["is_switch"] = is_barrier and node.op == "call_function" and not tensors_in(value_of(node))
+                dynamo.set_value(copy, None)  # In a recorded step it is a real tensor.
                 values[node] = copy.args[0] if self.operations[node].updates else copy
             return values[node]
 
@@ -188,11 +197,9 @@ class _Rewriter:
             return graph.node_copy(node, emit)
         # This is a note to Inductor. Run as it is, it would save everything, or draw other random numbers again.
         inner, options = found
-        rewritten = _Rewriter(inner, self.record).rewritten()
-        unwatched = _leaving_modes(rewritten)
+        forward = _fused(inner, self.record)
 
         def checkpointed(*args: Any) -> Any:
-            forward = _Watched(rewritten).run if WATCHER.get() else unwatched
             return checkpoint(forward, *args, use_reentrant=False, **options)
 
         return graph.call_function(checkpointed, fx.node.map_arg(node.args[1:], emit))

@@ -16,7 +16,7 @@ from ..graph.chain import topological
 from ..graph.tree import tensors_in
 from ..internals.dynamo import value_of
 from ..tracing.arguments import example_value
-from .roles import Operation, Role
+from .roles import Operation, Role, is_product
 
 # When a node runs: before the node at this place in the graph, and earlier the lower the second number is.
 Slot = tuple[int, int]
@@ -86,9 +86,13 @@ def groups(operations: Mapping[fx.Node, Operation], when: Mapping[fx.Node, Slot]
     def group(rows: list[fx.Node]) -> Group:
         inside = set(rows)
         feeding = topological(rows, lambda node: [x for x in node.all_input_nodes if operations[x].role is Role.FREE])
-        # A view that others share stays outside: the gradient of a part would be padded to the whole.
+        # A view that others share stays outside: the gradient of a part would be padded to the whole. So does one
+        # that a product reads, whose columns are then one axis.
         for node in sorted(set(feeding) - inside, key=order, reverse=True):
-            if not sources(node).isdisjoint(rows) or (tensors_in(value_of(node)) and inside.issuperset(node.users)):
+            is_own = (
+                tensors_in(value_of(node)) and inside.issuperset(node.users) and not any(map(is_product, node.users))
+            )
+            if not sources(node).isdisjoint(rows) or is_own:
                 inside.add(node)
         inside -= {x for x in inside if operations[x].role is Role.FREE and not inside.issuperset(_tuples(x))}
 

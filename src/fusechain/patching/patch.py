@@ -21,6 +21,7 @@ from ..internals import pytorch
 from ..kernel.launch import driver
 from ..runtime import modes
 from ..tracing.closure_scan import is_users
+from . import replay
 from .definitions import Definitions
 from .report import COMPILED, Report
 
@@ -50,6 +51,7 @@ def patch(model: nn.Module) -> Report:
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`, for the model and any part of it."""
     for module in model.modules():
+        replay.REPLAYED.pop(module, None)
         if isinstance(call := pytorch.call_override(module), _Call):
             pytorch.set_call_override(module, None)
             if call.owner.root() is module:
@@ -99,6 +101,7 @@ class Patch:
         units = dict(self._units(model, is_block=False))
         in_blocks = sum(_parameters(module) for module, is_block in units.items() if is_block)
         for module in model.modules():
+            replay.attach(module, self.report)
             current = pytorch.call_override(module)
             if isinstance(current, _Call) and current.owner is not self:
                 pytorch.set_call_override(module, None)

@@ -36,6 +36,8 @@ class Report:
     name: str
     records: list[Record] = field(default_factory=list)
     uncaptured: dict[str, str] = field(default_factory=dict)  # Code that Dynamo didn't capture, with the reason.
+    replayed: int = 0  # Steps of `generate()`.
+    not_replayed: Counter[str] = field(default_factory=Counter)  # Calls of `generate()`, by reason.
 
     def _runs(self, *, fused: bool) -> Counter[Entry]:
         runs = Counter[Entry]()
@@ -74,6 +76,9 @@ class Report:
             ]
         if self.fused and not any(record.is_on_gpu for record in self.records):
             lines.append("No kernel runs on this device. These are the chains that a GPU would fuse.")
+        lines += [f"generate() replayed {self.replayed} steps from CUDA graphs."] * bool(self.replayed)
+        reasons = (f"{count:5}  {reason}" for reason, count in self.not_replayed.items())
+        lines += _section("Calls of generate() that weren't replayed:", reasons)
         lines += _section("Fused (runs, eager launches, operations, place):", _rows(self.fused))
         lines += _section("Left to PyTorch:", _rows(self.unfused))
         declined = {name: reason for record in self.records for name, reason in record.declined.items()}

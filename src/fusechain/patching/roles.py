@@ -16,12 +16,13 @@ from ..graph import sizes
 from ..graph.chain import topological
 from ..graph.code import Code
 from ..graph.errors import UnsupportedError
-from ..graph.nodes import Expand, Gather, Reduction
+from ..graph.nodes import Expand, Gather, Product, Reduction
 from ..graph.tree import leaves, map_leaves, tensors_in
 from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
+from ..kernel.schedule.tuning import H100
 from ..steps import DECOMPOSITIONS
-from ..tracing.arguments import Arguments, example_value
+from ..tracing.arguments import PLAIN, Arguments, example_value
 from ..tracing.proxy import Proxy, Unreadable
 from ..tracing.torch_mode import Tracer
 from .report import place
@@ -39,7 +40,7 @@ class Role(enum.Enum):
     BARRIER = "it changes a tensor or a mode, so that nothing may move across it"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Operation:
     role: Role
     reason: str = ""  # Why it can't be fused, if it launches a row kernel.
@@ -92,14 +93,38 @@ def example(value: Any) -> Any:
     return float(pytorch.size_hint(value) or 1.0) if isinstance(value, torch.SymFloat) else example_value(value)
 
 
-def classify(node: fx.Node) -> Operation:
+def classify(graph: fx.Graph) -> dict[fx.Node, Operation]:
+    """A recorded step has the same nodes in each layer, and those are tried only once."""
+    known: dict[Any, Operation] = {}
+    operations = {}
+    for node in graph.nodes:
+        inputs = {storage for other in node.all_input_nodes for storage in storages_of(other)}
+        is_alias = not inputs.isdisjoint(storages_of(node))
+        arguments = repr(fx.node.map_arg((node, node.args, node.kwargs), describe))
+        if (key := (node.op, node.target, arguments, is_alias, _is_sole_write(node))) not in known:
+            known[key] = _classify(node, is_alias)
+        operations[node] = known[key]
+    return operations
+
+
+def describe(node: fx.Node) -> Any:
+    """Equal for values that a chain treats alike."""
+    return map_leaves(
+        lambda x: (
+            (type(x), x.dtype, x.device, x.shape, _is_ordinary(x) and x.stride(), x.requires_grad)
+            if isinstance(x, Tensor)
+            else x
+        ),
+        value_of(node),
+    )
+
+
+def _classify(node: fx.Node, is_alias: bool) -> Operation:
     value = value_of(node)
     if node.op not in ("call_function", "call_method"):
         return Operation(Role.BARRIER if node.op in ("output", "call_module") else Role.FIXED)
     if _is_number(value) and _is_known(node):
         return Operation(Role.FREE)
-    inputs = {storage for other in node.all_input_nodes for storage in storages_of(other)}
-    is_alias = not inputs.isdisjoint(storages_of(node))
     try:
         return _dry_run(node, is_alias)
     except UnsupportedError as error:
@@ -110,6 +135,23 @@ def classify(node: fx.Node) -> Operation:
         if is_product(node) or not (changes or (tensors_in(value) and not is_alias)):
             return Operation(role)
         return Operation(role, re.sub(r"^fuse can't trace .*?: |; call it outside.*", "", str(error)), 1)
+
+
+def _is_sole_write(node: fx.Node) -> bool:
+    """Whether it writes a token to a recorded step's cache, which all later readers then take from this node."""
+    target = node.all_input_nodes[0] if node.target == "index_copy_" else None
+    return bool(target and target.meta.get("is_cache") and len(target.users) == 1)
+
+
+def _is_for_one_token(node: fx.Node) -> bool:
+    """Whether a product has few rows, as in decoding, and will go on having them."""
+    result = value_of(node)
+    if result.requires_grad or not result.is_floating_point():
+        return False
+    rows = result.shape[:-1]
+    is_recorded = type(result) in PLAIN
+    is_decoding = len(rows) > 1 and isinstance(rows[-1], int) and rows[-1] == 1
+    return (is_recorded or is_decoding) and math.prod(map(example_value, rows)) <= H100.plain.thin_rows
 
 
 def _is_number(value: Any) -> bool:
@@ -124,7 +166,7 @@ def _is_known(node: fx.Node) -> bool:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    return type(tensor) in pytorch.TRACER_TENSORS and tensor.layout == torch.strided and not tensor.is_nested
+    return type(tensor) in pytorch.TRACER_TENSORS | PLAIN and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
@@ -160,6 +202,12 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
         sizes.ACTIVE.reset(token)
     if not tracer.changed and (is_alias or (args and result is args[0])):
         return Operation(Role.FREE)
+    if _is_sole_write(node):
+        return Operation(Role.ROW, launches=1)
+    if any(isinstance(step, Product) for step in steps):
+        if not _is_for_one_token(node) or "out" in node.kwargs:
+            raise UnsupportedError("cuBLAS is faster")
+        return Operation(Role.ROW, reduces=True)
     if any(isinstance(step, Gather | Unreadable) for step in steps):
         raise UnsupportedError("only PyTorch reports an index out of range")
     if any(map(_is_transposed, tensors)):

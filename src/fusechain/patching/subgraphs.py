@@ -23,11 +23,12 @@ from ..runtime.fuse import Fused, caller
 from ..runtime.plan import build_for
 from ..runtime.routes import Prepared, differentiable, launches_of
 from ..runtime.runner import Runner
+from ..steps.views import static_axis
 from ..tracing.arguments import example_value
 from ..tracing.trace import Trace, trace
 from .cutting import Group
 from .report import Record
-from .roles import Operation, example, name_of, storages_of, symbol_of
+from .roles import Operation, example, is_product, name_of, storages_of, symbol_of
 
 PLANS = 8  # One serves all leading sizes. A subgraph that needs more has a width that keeps changing.
 
@@ -48,6 +49,9 @@ class Source:
             values[node] = graph.placeholder(f"x{count}")
             for axis, size in enumerate(getattr(value_of(node), "shape", ())):
                 axes.setdefault(symbol_of(size), (values[node], axis))
+                # Left open, a 1 could grow against a 1 that the model has spelled out, and a product can't broadcast.
+                if symbol_of(size) == 1 and any(map(is_product, group.rows)):
+                    graph.call_function(static_axis, (values[node], axis))
         # A size is read from a tensor where it can be, so that the trace knows the two for the same.
         others = [node for node in group.inputs if node not in values]
         self.numbers = [node for node in others if symbol_of(value_of(node)) not in axes]
@@ -133,7 +137,7 @@ class Subgraph(Fused):
 def _lies_alike(node: Node, fake: Tensor, traced: Trace) -> bool:
     """The code after a subgraph may view its result in ways that only PyTorch's strides allow."""
     if not isinstance(node, Buffer) or node not in traced.chain.outputs:
-        return False
+        return node in traced.chain.written
     strides = expr.substitute(layout.of_buffer(node).strides, traced.values)
     axes = zip(map(example_value, fake.shape), map(example_value, fake.stride()), strides)
     return all(size <= 1 or theirs == ours for size, theirs, ours in axes)

@@ -128,10 +128,10 @@ class Differentiable:
         self.chain, self.runner, self.dispatched = chain, runner, functools.cache(operator)
         self.active = gradient.dependents(chain, wanted)
         self._keep([], saving)
-        # The forward stores the rows that it took from a table, to spare a copy of it, and a long row's statistics.
+        # The forward stores the rows that it took from a table, to spare a copy of it, and what is costly to redo.
         kept = gradient.parts_read(chain, (saving.copied & self.gradients.read) - self.active)
         given = [chain.outputs[n] for n in self.gradients.tracked if n not in self.gradients.refusals]
-        kept += gradient.statistics(chain, [x for x in chain.inputs if x in wanted], given, saving.longest_row)
+        kept += gradient.worth_saving(chain, [x for x in chain.inputs if x in wanted], given, saving.longest_row)
         if kept:
             self._keep(kept, saving)
         if not self.gradients.read.isdisjoint(chain.written):

@@ -91,6 +91,8 @@ def _outcome() -> Any:
 
 @torch.compiler.allow_in_graph
 def _opaque(token: str, arguments: Any) -> tuple[Any, ...]:
+    if token not in _FUNCTIONS:
+        raise RuntimeError(f"this graph calls the fused function {token}, which has been deleted; keep a reference")
     function, (args, kwargs) = _FUNCTIONS[token], arguments_of((token, arguments))
     result = function(*args, **kwargs)
     if dynamo.tracing_context():  # A backend that keeps Dynamo's graph calls this on every run.
@@ -147,8 +149,10 @@ def _encode(value: Any, *, is_result: bool = False) -> Any:
         return ("output",)
     if not is_result and isinstance(value, _ARRAYS):
         graph_break(msg="A fused call got a NumPy value, which Dynamo takes for a tensor. Pass a Python number.")
-    if value is None or (not is_result and isinstance(value, _VALUES)):
-        return ("none",) if value is None else ("value", value)
+    if value is None:
+        return ("none",)
+    if not is_result and isinstance(value, _VALUES):
+        return ("value", value)
     if isinstance(value, functools.partial):
         return ("partial", _encode(_fixed((value.func, value.args, value.keywords))))
     if isinstance(value, types.FunctionType | type):

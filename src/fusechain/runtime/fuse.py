@@ -36,6 +36,10 @@ _INDICES = (torch.int32, torch.int64)
 class FusedFunction(Protocol[P, R]):
     """A function's own signature, and the same with ``out``."""
 
+    __name__: str
+    fused: Fused
+
+    def __get__(self, instance: Any, owner: Any = None) -> Callable[..., R]: ...
     @overload
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
     @overload
@@ -78,8 +82,11 @@ def caller(fused: Fused) -> Any:
     return functools.wraps(fused.function, updated=())(call)
 
 
-def fused_of(function: Callable[..., Any]) -> Fused:
-    return getattr(function, "fused", None) or Fused(function)
+def fused_call(subject: Any, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    """For a tool that takes any function or method: the fused function, and all its positional arguments."""
+    if isinstance(subject, types.MethodType) and hasattr(subject, "fused"):
+        return subject.__func__, (subject.__self__, *args)
+    return subject if hasattr(subject, "fused") else fuse(subject), args
 
 
 class Fused:

@@ -6,8 +6,11 @@ values, so one plan serves every number of rows.
 
 from __future__ import annotations
 
+import ast
 import itertools
+import math
 import re
+import reprlib
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,18 +18,18 @@ from typing import Any
 import torch
 
 from ..graph import expr
-from ..graph.chain import Chain
-from ..graph.code import Code, execute
+from ..graph.chain import Chain, Store
+from ..graph.code import Code, execute, parse
 from ..graph.expr import Expr, Size, source
 from ..graph.nodes import Node, buffer
 from ..internals import pytorch
 from ..kernel import layout
-from ..kernel.kernels import INT32_COUNT, RESIDENT_PROGRAMS, Build, Kernel
+from ..kernel.kernels import RESIDENT_PROGRAMS, Build, Kernel
 from ..kernel.launch import driver
 from ..kernel.layout import WIDEST_ACCESS, Layout
 from ..kernel.target import Target
 from ..tracing.arguments import Input
-from . import overlap
+from . import overlap, results
 
 MISS: Any = object()
 
@@ -47,14 +50,23 @@ class Plans:
             self.recent = (plan, *(other for other in self.recent if other is not plan))[: self.LIMIT]
 
     def why_missed(self, args: Any, kwargs: Any) -> str:
-        """For the log. It runs the latest plan's checks alone, each returning its own text."""
+        """For the log: the check that fails in the plan that gets furthest with a call."""
         if not self.recent:
             return "this is its first call"
-        latest: Any = self.recent[0]
-        checks = latest.source[: latest.source.rindex("return MISS")] + "return MISS"
-        telling = re.sub(r"if (.*): return MISS", lambda check: f"if {check[1]}: return {check[1]!r}", checks)
-        failed = execute(telling, latest.__globals__)["plan"](args, kwargs)
-        return f"in this call, {failed}" if failed else "it is being prepared again"
+        return max((_failed_check(plan, args, kwargs) for plan in self.recent), key=lambda found: found[0])[1]
+
+
+def _failed_check(plan: Any, args: Any, kwargs: Any) -> tuple[int, str]:
+    """Its line, and its words. The plan's checks are run alone, and return their own text and the variables."""
+    checks = plan.source[: plan.source.rindex("return MISS")] + "return MISS"
+    telling = re.sub(r"if (.*): return MISS", lambda x: f"if {x[1]}: return {x.start()}, {x[1]!r}, locals()", checks)
+    position, text, variables = execute(telling, plan.__globals__)["plan"](args, kwargs) or (0, "True", {})
+    test: Any = parse(text)
+    tests = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.Or) else [test]
+    failed = next(each for each in tests if eval(ast.unparse(each), plan.__globals__, variables))
+    left = ast.unparse(failed.left) if isinstance(failed, ast.Compare) else ""
+    value = f", as {left} is {reprlib.repr(eval(left, plan.__globals__, variables))}" if left else ""
+    return position, f"in this call {ast.unparse(failed)}{value}"
 
 
 def build_for(
@@ -99,7 +111,7 @@ class PlanWriter:
                 self.require([f"{operand.variable}.shape == {_tuple(shape)}"])
                 continue
             found = self.code.assign("shape", f"{operand.variable}.shape")
-            names = [self.code.name(f"size{axis}") for axis in range(len(shape))]
+            names = [self.code.name(f"{operand.variable}_size{axis}") for axis in range(len(shape))]
             self.require([f"len({found}) == {len(shape)}"])
             self.code.unpack(names, found)
             checks += zip(names, shape)
@@ -185,10 +197,10 @@ class PlanWriter:
         """Check the operands' layouts, allocate the outputs into `variables`, and run the kernels."""
         code, functions = self.code, pytorch.device_functions(device)
         built, kernels = _loaded(chain, [operand.tensor for operand in self.operands], values, self._names, device)
+        self.require(map(source, built.guards))
         for node in chain.inputs:
             self.check_layout(node, built.layouts[node])
         self.check_overlap(chain, built.layouts)
-        self.require(f"{source(count)} < {INT32_COUNT}" for count in built.int32_counts)
         if functions.current:
             with code.block("if {}", f"{code.constant(functions.current)}() != {device.index}"):
                 code.add(f"{code.constant(torch.cuda.device)}({device.index})", "with {}: return plan(args, kwargs)")
@@ -203,7 +215,15 @@ class PlanWriter:
                 node.name, f"{code.constant(functions.allocate, 'allocate')}({', '.join(arguments)})"
             )
         stream = code.assign("stream", f"{code.constant(functions.stream, 'current_stream')}({device.index})")
-        for kernel, loaded in kernels:
+        loads = iter(kernels)
+        for launch in built.launches:
+            if isinstance(launch, Store):
+                operands = [
+                    results.render(node, self.variables, code) for node in (launch.target, *launch.value.operands)
+                ]
+                code.add(f"{code.constant(_linear)}({', '.join(operands)})")
+                continue
+            kernel, loaded = next(loads)
             given = [parameter.argument for parameter in kernel.parameters]
             texts = [self.pointer(item) if isinstance(item, Node) else source(item) for item in given]
             leading = [repr(x) if x is None or type(x) is bool else code.constant(x, "handle") for x in loaded.leading]
@@ -220,6 +240,13 @@ class PlanWriter:
         plan = execute(text, {"MISS": MISS, **expr.NAMESPACE, **self.code.constants})["plan"]
         plan.source = text
         return plan
+
+
+def _linear(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+    """With `out=`, autocast leaves it alone."""
+    rows = math.prod(x.shape[:-1])
+    x, out = x.reshape(rows, x.shape[-1]), out.view(rows, out.shape[-1])
+    torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
 
 
 def check_operands(chain: Chain, operands: Sequence[Input]) -> None:

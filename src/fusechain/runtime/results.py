@@ -27,8 +27,8 @@ def render(result: Any, variables: Mapping[Node, str], code: Code) -> str:
         keys, parts = found.keys, list(map(text, found.items))
         if found.is_record:
             return f"{code.constant(tree.build_record)}({code.constant(found.kind)}, {keys}, [{', '.join(parts)}])"
-        if found.kind is tree.Shape:
-            return f"{code.constant(torch.Size)}([{', '.join(parts)}])"
+        if found.kind not in (dict, list, tuple):
+            return f"{code.constant(torch.Size if found.kind is tree.Shape else found.kind)}([{', '.join(parts)}])"
         if found.kind is dict:
             return f"{{{', '.join(map('{}: {}'.format, map(code.constant, keys), parts))}}}"
         return f"[{', '.join(parts)}]" if found.kind is list else f"({''.join(map('{}, '.format, parts))})"

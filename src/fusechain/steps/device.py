@@ -104,7 +104,7 @@ def prefetch(start: tl.tensor, length: tl.constexpr, is_there: tl.tensor) -> Non
 
 @triton.jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Correctly as_eager, which Triton's ``/`` is only in fp64."""
+    """Correctly rounded, which Triton's ``/`` is only in fp64."""
     if (a * b).dtype == tl.float64:
         return a / b
     else:

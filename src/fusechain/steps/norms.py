@@ -14,7 +14,7 @@ from ..graph.nodes import Node, Reducer, Reduction, State, detach
 from .activations import exp
 from .arithmetic import absolute, add, clamp, div, equal, fma, log, maximum, mul, rsqrt, sqrt, sub, where
 from .casts import as_eager, cast, convert, result_type, wide
-from .reductions import Folder, amax, count_of, mean, mean_of, reduced, row_axes, total
+from .reductions import Folder, amax, count_of, kept, mean, mean_of, reduced, row_axes, total
 from .registry import decomposes, static, varargs
 
 
@@ -86,37 +86,63 @@ def _normalize(x: Node, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Node:
     return as_eager(div, x, clamp(_vector_norm(x, p, dim, True), eps))
 
 
-def _combine_exponentials(fold: Folder, peak: Node, sums: Any) -> State:
+def _combine_softmax(fold: Folder, peak: Node, sums: Any) -> State:
     """Each state stands for ``sums · exp(peak)``. A peak of -inf is raised, so that its terms are 0 and not NaN."""
     highest = detach(maximum(fold(maximum, peak), torch.finfo(peak.dtype).min))
     return highest, fold(add, mul(exp(sub(peak, highest)), sums))
 
 
-def _exponentials_gradient(g: Node, y: Reduction, x: Node) -> list[Node]:
+def _softmax_gradient(g: Node, y: Reduction, x: Node) -> list[Node]:
     """The peak counts as a constant, as it cancels in all that is computed from both."""
     return [mul(g, exp(sub(x, y.reducer(x, axes=y.axes)[0])))]
 
 
-# Online softmax: a row's peak, and its sum of ``exp(x - peak)``.
-_exponentials = Reducer("exponentials", _combine_exponentials, _exponentials_gradient, start=lambda x: (x, 1))
+# A row's peak, and its sum of ``exp(x - peak)``.
+_online_softmax = Reducer("online_softmax", _combine_softmax, _softmax_gradient, start=lambda x: (x, 1))
 
 
-@decomposes("softmax")
-def _softmax(x: Node, dim: Any, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Node:
+def _decompose_softmax(name: str, finish: Callable[[Node, Node], Node]) -> None:
     def formula(x: Node, axes: Sequence[int]) -> Node:
-        peak, sums = _exponentials(x, axes=axes)
-        return div(exp(sub(x, detach(peak))), sums)
+        peak, sums = _online_softmax(x, axes=axes)
+        return finish(sub(x, detach(peak)), sums)
 
-    return reduced(formula, x, dim, True, dtype)
+    @decomposes(name)
+    def decompose(x: Node, dim: Any, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Node:
+        if not (dtype or x.dtype).is_floating_point:
+            raise UnsupportedError(f"{name} of {dtype or x.dtype}")
+        return reduced(formula, x, dim, True, dtype)
 
 
-@decomposes("logsumexp")
+_decompose_softmax("softmax", lambda shifted, sums: div(exp(shifted), sums))
+_decompose_softmax("log_softmax", lambda shifted, sums: sub(shifted, log(sums)))
+
+
+def _logsumexp_gradient(g: Node, y: Reduction, x: Node) -> list[Node]:
+    return [mul(g, exp(sub(cast(x, g.dtype), cast(y, g.dtype))))]
+
+
+def _rounding_each_step(fold: Folder, x: Node) -> State:
+    """PyTorch computes `logsumexp` by several operations, and in 16 bits each of them rounds."""
+    peak = fold(maximum, cast(x, torch.float32))
+    peak = detach(cast(where(equal(absolute(peak), math.inf), 0, peak), x.dtype))
+    sums = fold(add, cast(as_eager(exp, as_eager(sub, x, peak)), torch.float32))
+    return [as_eager(add, as_eager(log, cast(sums, x.dtype)), peak)]
+
+
+_narrow_logsumexp = Reducer("narrow_logsumexp", _rounding_each_step, _logsumexp_gradient)
+_wide_logsumexp = Reducer(
+    "logsumexp",
+    _combine_softmax,
+    _logsumexp_gradient,
+    start=_online_softmax.start,
+    finish=lambda peak, sums: [add(peak, where(equal(peak, math.inf), 0, log(sums)))],
+)
+
+
+@decomposes("logsumexp", torch.special.logsumexp)
 def _logsumexp(x: Node, dim: Any, keepdim: bool = False) -> Node:
-    def formula(x: Node, axes: Sequence[int]) -> Node:
-        peak, sums = _exponentials(x, axes=axes)
-        return add(detach(peak), where(equal(peak, math.inf), 0, log(sums)))
-
-    return reduced(formula, x, dim, keepdim, result_type(x, 0.0))
+    x, axes = cast(x, result_type(x, 0.0)), row_axes(x, dim)
+    return kept((_wide_logsumexp if x.dtype == wide(x.dtype) else _narrow_logsumexp)(x, axes=axes)[0], axes, keepdim)
 
 
 def _normalized(x: Node, shape: Any, weight: Node | None, bias: Node | None, eps: Any, *, centre: bool) -> Node:

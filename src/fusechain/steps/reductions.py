@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -50,11 +50,11 @@ _argmin = Reducer("argmin", functools.partial(_first_extreme, minimum), _taken_b
 
 
 def row_axes(x: Node, dim: Any) -> tuple[int, ...]:
-    """The axes that `dim` names, made static: one program holds a whole reduction."""
+    """The axes that `dim` names, made static, as the kernel is tiled for their sizes."""
     dims = () if dim is None else varargs([dim])
     axes = tuple(sorted({axis_of(dim, x.ndim) for dim in dims} or range(x.ndim)))[: x.ndim]
     known = sizes.current()
-    is_list = x.ndim == 1 and not x.dtype.is_floating_point
+    is_list = x.ndim == 1 and not x.dtype.is_floating_point  # Such as segments' lengths, which are no rows.
     if 0 in axes and not is_list and set(expr.symbols(known.resolve(x.shape[0]))) - known.widths:
         raise UnsupportedError("a reduction across rows")
     for axis in axes:
@@ -72,10 +72,10 @@ def mean_of(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
 
 def reduced(formula: Any, x: Node, dim: Any, keepdim: bool, dtype: torch.dtype | None = None) -> Node:
     axes = row_axes(x, dim)
-    return _kept(as_eager(lambda x: formula(x, axes), cast(x, dtype or x.dtype)), axes, keepdim)
+    return kept(as_eager(lambda x: formula(x, axes), cast(x, dtype or x.dtype)), axes, keepdim)
 
 
-def _kept(x: Node, axes: Sequence[int], keepdim: bool) -> Node:
+def kept(x: Node, axes: Sequence[int], keepdim: bool) -> Node:
     return (
         x if keepdim else Reshape((x,), tuple(size for axis, size in enumerate(x.shape) if axis not in axes), x.dtype)
     )
@@ -94,12 +94,9 @@ def mean(x: Node, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype 
     return reduced(mean_of, x, dim, keepdim, dtype)
 
 
-class Extreme(NamedTuple):
-    values: Node
-    indices: Node
-
-
 def _decompose_extreme(name: str, step: Step, reducer: Reducer, with_column: Reducer) -> None:
+    pair = getattr(torch.return_types, name)
+
     def nonempty_axes(x: Node, dim: Any) -> tuple[int, ...]:
         if not count_of(x, axes := row_axes(x, dim)):
             raise IndexError(f"{name} of an empty axis")
@@ -114,10 +111,10 @@ def _decompose_extreme(name: str, step: Step, reducer: Reducer, with_column: Red
         if dim is None or isinstance(dim, Node):
             return values(x) if dim is None else as_eager(step, x, dim)
         if not x.ndim:
-            return Extreme(x, as_node(axis_of(dim, 0), torch.int64))
+            return pair([x, as_node(axis_of(dim, 0), torch.int64)])
         (axis,), row = nonempty_axes(x, dim), cast(x, torch.int32 if x.dtype == torch.bool else wide(x.dtype))
         best, first = with_column(row, cast(iota(x.shape, axis), torch.int32), axes=[axis])
-        return Extreme(_kept(cast(best, x.dtype), [axis], keepdim), _kept(cast(first, torch.int64), [axis], keepdim))
+        return pair([kept(cast(best, x.dtype), [axis], keepdim), kept(cast(first, torch.int64), [axis], keepdim)])
 
     @decomposes(with_column.name)
     def indices(x: Node, dim: Any = None, keepdim: bool = False) -> Node:

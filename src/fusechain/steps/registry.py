@@ -12,18 +12,17 @@ import torch
 from ..graph import expr, sizes
 from ..graph.errors import UnsupportedError
 from ..graph.expr import Expr, Shape, Size
-from ..graph.nodes import Node, Pointwise, Reduction
+from ..graph.nodes import Node
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 @functools.singledispatch
 def gradients(y: Node, g: Node) -> Sequence[Node | None]:
-    """Those of the operands of `y`, from its own. Other kinds of node register theirs in their families' files."""
-    rule = y.step if isinstance(y, Pointwise) else y.reducer if isinstance(y, Reduction) else None
-    if rule is None or rule.gradient is None:
-        raise UnsupportedError(f"{rule or y} has no gradient")
-    return rule.gradient(g, y, *y.operands)
+    """The gradients of the operands of `y`, from its gradient `g`. Other kinds of node register their own."""
+    if y.rule is None or y.rule.gradient is None:
+        raise UnsupportedError(f"{y.rule or y} has no gradient")
+    return y.rule.gradient(g, y, *y.operands)
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,8 @@ class Decomposition:
     # "factory": only the shape and dtype of its operand count. "view": the result shares its first argument's memory.
     # "maybe view": it is that argument, or a view of it, if the layout and dtype allow.
     # "update": the result replaces the first argument. "write": the result is a Store into the first argument.
-    kind: Literal["new", "factory", "view", "maybe view", "update", "write"]
+    # "product": as "new", but autocast narrows its operands.
+    kind: Literal["new", "product", "factory", "view", "maybe view", "update", "write"]
     # The tracer learns dtypes, layouts and errors by calling the PyTorch function on tiny tensors. Where an argument
     # depends on the real sizes, this is a function to call in its place, or False: the result is then contiguous.
     probe: Callable[..., Any] | bool = True
@@ -56,7 +56,10 @@ def decomposes(*names: str | Callable[..., Any], kind: Any = "new", probe: Any =
                 DECOMPOSITIONS[name] = Decomposition(build, kind, probe)
                 continue
             prefix, _, name = name.rpartition(".")
-            for namespace in [_NAMESPACES[prefix]] if prefix else [torch, torch.Tensor, torch.nn.functional]:
+            namespaces = [_NAMESPACES[prefix]] if prefix else [torch, torch.Tensor, torch.nn.functional]
+            if not any(hasattr(namespace, name) for namespace in namespaces):
+                raise ValueError(f"PyTorch has no function named {name!r}")
+            for namespace in namespaces:
                 if callable(function := getattr(namespace, name, None)) and not isinstance(function, type):
                     DECOMPOSITIONS[function] = Decomposition(build, kind, probe)
                 if kind == "new" and (function := getattr(namespace, name + "_", None)):

@@ -217,13 +217,13 @@ decomposes("expand_as", kind="view")(lambda x, other: _expand(x, other.shape))
 
 
 @traceable
-def heads_in_tile(x: torch.Tensor, axis: int) -> torch.Tensor:
-    """`x` itself. Under fuse the axis becomes static, so a program holds many heads and loads their tables once."""
+def static_axis(x: torch.Tensor, axis: int) -> torch.Tensor:
+    """`x` itself. Under fuse the axis becomes static, so that one program can hold many heads, say."""
     return x
 
 
-@decomposes(heads_in_tile, kind="maybe view")
-def _heads_in_tile(x: Node, axis: int) -> Node:
+@decomposes(static_axis, kind="maybe view")
+def _static_axis(x: Node, axis: int) -> Node:
     sizes.current().pin(x.shape[axis])
     return x
 

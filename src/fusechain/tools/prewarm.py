@@ -11,7 +11,7 @@ from torch import nn
 
 from ..graph.tree import tensors_in
 from ..patching.patch import patch, patch_of
-from ..runtime.fuse import fused_of
+from ..runtime.fuse import fused_call
 from ..runtime.routes import launches_of
 from ..tracing.closure_scan import plain_function
 from ..tracing.trace import Trace
@@ -25,7 +25,8 @@ def prewarm(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """
     if isinstance(model := plain_function(subject), nn.Module):
         return _prewarm_model(model, *copied([args, kwargs]))
-    fused = fused_of(subject)
+    subject, args = fused_call(subject, args)  # type: ignore[assignment]
+    fused = subject.fused  # type: ignore[attr-defined]
     found = [fused.prepare(subject, args, kwargs)]
     for unbatched in _shared_by_a_batch(found[0].traced) if found[0] else ():
         with contextlib.suppress(RuntimeError, ValueError):  # The function doesn't broadcast these.

@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..graph.chain import Chain
+from ..graph.chain import Chain, Store
 from ..graph.code import Code
 from ..graph.expr import SYMBOL_NAME, Expr
-from ..graph.nodes import Buffer, Constant, Expand, Node, Pointwise, Reduction
+from ..graph.nodes import Buffer, Constant, Expand, Node
+from ..kernel.kernels import Build
 from ..kernel.lower.sections import Section
 from ..kernel.lower.values import Address, Axis, Computed, Folded, Index, Load, Position, Scalar, Value
 from ..kernel.schedule.tiling import Tiling, outermost_first
@@ -20,6 +21,18 @@ def with_names(text: str, names: Mapping[Expr, str]) -> str:
     """Call each symbol after the argument that it comes from."""
     known = {repr(symbol): name for symbol, name in names.items()}
     return re.sub(rf"\b({SYMBOL_NAME})\b", lambda symbol: known.get(symbol[0], symbol[0]), text)
+
+
+def stages_text(chain: Chain, built: Build) -> str:
+    parts = [f"# Chain\n{chain_text(chain)}"]
+    for launch in built.launches:
+        if isinstance(launch, Store):
+            parts.append(f"# cuBLAS\n{launch.target} = product({', '.join(map(str, launch.value.operands))})")
+            continue
+        for title, text in (("Lowered", section_text), ("Tiling", tiling_text)):
+            parts.append("\n".join([f"# {title}: {launch.name}", *itertools.starmap(text, launch.tilings.items())]))
+        parts.append(f"# Source\n{launch.source[launch.source.index('@triton') :].rstrip()}")
+    return "\n\n".join(parts)
 
 
 def chain_text(chain: Chain) -> str:
@@ -36,7 +49,7 @@ def chain_text(chain: Chain) -> str:
         if isinstance(node, Buffer):
             lines.append(f"{'input' if node in chain.inputs else 'output'} {head}")
             continue
-        rule = node.step if isinstance(node, Pointwise) else node.reducer if isinstance(node, Reduction) else None
+        rule = node.rule
         fields = [f"{key}={item}" for key, item in node.fields.items() if item is not rule and (item or key == "axis")]
         lines.append(f"{head} = {rule or type(node).__name__.lower()}({', '.join([*operands, *fields])})")
     return "\n".join([*lines, *(f"store {names[store.target]} = {names[store.value]}" for store in chain.stores)])
@@ -82,7 +95,13 @@ def tiling_text(section: Section, tiling: Tiling) -> str:
     names = _axis_names(section, tiling)
 
     def facts(axis: Axis) -> Iterator[str]:
-        yield f"{tiling.blocks[axis]} of {axis.extent} at a time, {tiling.vectors[axis]} side by side in a thread"
+        block = tiling.blocks[axis]
+        yield (
+            f"all {axis.extent}, padded to {block}"
+            if 0 < axis.length < block
+            else f"{block} of {axis.extent} at a time"
+        )
+        yield f"vectors of {min(tiling.vectors[axis], block)}"
         if axis in tiling.spread:
             yield f"{'a cluster of' if axis is tiling.clustered else 'spread over'} {tiling.spread[axis]} programs"
         yield from ["looped"] * (axis in tiling.looped)

@@ -17,7 +17,7 @@ from ..internals import pytorch
 from ..ops.quantization import Quantized
 from ..patching.patch import patch, patch_of, unpatch
 from ..patching.watching import WATCHER
-from ..runtime.fuse import fuse
+from ..runtime.fuse import fused_call
 from ..runtime.modes import UNFUSED, unfused
 from ..tracing.closure_scan import plain_function
 from .sandbox import copied, preserved
@@ -68,7 +68,7 @@ def verify(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verific
     if isinstance(model := plain_function(subject), nn.Module):
         with _patched(model):
             return _verify_model(model, args, kwargs)
-    call = subject if hasattr(subject, "fused") else fuse(subject)
+    call, args = fused_call(subject, args)  # type: ignore[assignment]
     found = _verify_results(call, args, kwargs)
     if not (found.ran_kernel and torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in([args, kwargs]))):
         return found

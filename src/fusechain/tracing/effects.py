@@ -112,9 +112,9 @@ def unwatched() -> Iterator[None]:
 def _watch_calls(
     name: str, root: Any, variables: set[str], is_tracked: bool, frame: Any, event: str, called: Any
 ) -> None:
-    if event == "call" and frame.f_code is _ENVIRONMENT and not _is_excused(frame, root):
+    if event == "call" and frame.f_code is _ENVIRONMENT and not is_excused(frame, root):
         variables.add(frame.f_locals["key"])
-    elif event == "c_call" and _is_impure(called) and not _is_excused(frame, root):
+    elif event == "c_call" and is_impure(called) and not is_excused(frame, root):
         reason = f"{name} calls {called.__qualname__}, which would run only once; call it outside the function"
         note_error(UnsupportedError(reason))
     elif event == "c_call" and is_tracked and torch.is_grad_enabled() and _is_custom_function(called):
@@ -127,7 +127,7 @@ def _needs_watching(value: Any, is_tracked: bool) -> bool:
         return is_tracked and torch.is_grad_enabled()
     if isinstance(value, types.ModuleType):
         return value is os or value.__name__ in _IMPURE_MODULES
-    return value is os.environ or value is os.getenv or (inspect.isroutine(value) and _is_impure(value))
+    return value is os.environ or value is os.getenv or (inspect.isroutine(value) and is_impure(value))
 
 
 def _is_custom_function(function: Any) -> bool:
@@ -135,15 +135,15 @@ def _is_custom_function(function: Any) -> bool:
     return function.__name__ == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
 
 
-def _is_impure(function: Any) -> bool:
+def is_impure(function: Any) -> bool:
     owner = getattr(function, "__self__", None)
     module = getattr(function, "__module__", None) or (owner if isinstance(owner, type) else type(owner)).__module__
     return module in _IMPURE_MODULES or function in _IMPURE_BUILTINS
 
 
-def _is_excused(frame: Any, root: types.FrameType) -> bool:
+def is_excused(frame: Any, root: types.FrameType, *also: str) -> bool:
     while frame and frame is not root:
-        if frame.f_globals.get("__name__", "").startswith(_EXCUSED):
+        if frame.f_globals.get("__name__", "").startswith((*_EXCUSED, *also)):
             return True
         frame = frame.f_back
     return False

@@ -17,9 +17,12 @@ def _frames_outside(*packages: str) -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
+def user_frame() -> types.FrameType:
+    return next(_frames_outside("torch.", "fusechain."), sys._getframe())
+
+
 def user_line() -> str:
-    frame = next(_frames_outside("torch.", "fusechain."), None)
-    return f" ({frame.f_code.co_filename}, line {frame.f_lineno})" if frame else ""
+    return f" ({user_frame().f_code.co_filename}, line {user_frame().f_lineno})"
 
 
 def assigned_variable() -> str:

@@ -7,15 +7,29 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch.nn import Parameter
 
 from ..graph import expr, strides
 from ..graph.chain import Chain, Store, base, rewrite, topological
 from ..graph.expr import Order
-from ..graph.nodes import Buffer, Detach, Gather, Node, Permute, Pointwise, Reduction, Reshape, Slice, View, buffer
+from ..graph.nodes import (
+    Buffer,
+    Detach,
+    Gather,
+    Node,
+    Permute,
+    Pointwise,
+    Product,
+    Reduction,
+    Reshape,
+    Slice,
+    View,
+    buffer,
+)
 from ..steps import gradients
 from ..steps.arithmetic import add
-from ..steps.casts import cast, wide
+from ..steps.casts import cast, convert, wide
 from .trace import Trace
 
 
@@ -74,8 +88,8 @@ def parts_read(chain: Chain, tables: Collection[Node]) -> list[Node]:
     return [part for table in chain.inputs if table in tables for part in parts(table) or ()]
 
 
-def statistics(chain: Chain, wanted: Sequence[Buffer], given: Sequence[Buffer], longest_row: int) -> list[Node]:
-    """The forward's reductions of rows that a backward must loop over, if reading them back saves it a pass."""
+def worth_saving(chain: Chain, wanted: Sequence[Buffer], given: Sequence[Buffer], longest_row: int) -> list[Node]:
+    """The forward's values that a backward should read back: products, and long reductions if that saves a pass."""
 
     def is_long(node: Node) -> bool:
         size = expr.product(*(node.operands[0].shape[a] for a in node.axes)) if isinstance(node, Reduction) else 0
@@ -88,10 +102,11 @@ def statistics(chain: Chain, wanted: Sequence[Buffer], given: Sequence[Buffer], 
             depths[node] = 0 if _identity(node) in saved else before + is_long(node)
         return max(depths.values())
 
-    found = {_identity(node): node for node in chain.nodes() if is_long(node)}
+    found = {_identity(node): node for node in chain.nodes() if is_long(node) or isinstance(node, Product)}
     nodes = backward(chain, wanted, dict.fromkeys(given), ())[0].nodes() if found else []
     used = found.keys() & map(_identity, nodes)
-    return [node for key, node in found.items() if key in used] if used and passes(used) < passes(()) else []
+    saves_pass = bool(used) and passes(used) < passes(())
+    return [node for key, node in found.items() if key in used and (saves_pass or isinstance(node, Product))]
 
 
 def dependents(chain: Chain, inputs: Collection[Node]) -> set[Node]:
@@ -154,7 +169,7 @@ def backward(
         elif node in ends:
             order = _gradient_order(ends[node], gradient, incoming)
             key = (gradient, node.dtype, order)
-            stores.setdefault(key, Store(_gradient_buffer(ends[node], order), cast(gradient, node.dtype)))
+            stores.setdefault(key, Store(_gradient_buffer(ends[node], order), _narrowed(gradient, node.dtype)))
             reached[ends[node]] = len(incoming) + list(stores).index(key)
         else:
             labels |= {gradient: f"d_{node.label}"} if node.label and isinstance(gradient, Pointwise) else {}
@@ -174,6 +189,12 @@ def backward(
     return replace(result, inputs=(*incoming, *read)), read, reached
 
 
+def _narrowed(gradient: Node, dtype: torch.dtype) -> Node:
+    """cuBLAS can then write a product straight to its place."""
+    is_widened = convert.made(gradient) and isinstance(gradient.operands[0], Product)
+    return cast(gradient.operands[0] if is_widened else gradient, dtype)
+
+
 def _identity(node: Node) -> Any:
     """A gradient's formula may ask for a result of a forward's reduction anew."""
     return (node.key, node.operands) if isinstance(node, Reduction) else node
@@ -185,7 +206,7 @@ def _gradient_order(source: Buffer, gradient: Node, incoming: Sequence[Buffer]) 
     for node in topological([gradient]):
         if (first := next((operand for operand in node.operands if operand in orders), None)) is not None:
             found = strides.of_view(node, strides.dense(first.shape, orders[first])) if isinstance(node, View) else None
-            is_pointwise = not isinstance(node, View) and node.ndim == first.ndim
+            is_pointwise = not isinstance(node, View | Product) and node.ndim == first.ndim
             orders[node] = found.order if found else orders[first] if is_pointwise else tuple(range(node.ndim))
     own, order = source.order, orders.get(gradient)
     return order if order and order[-1] == own[-1] else own  # Stores along another axis would be slow.

@@ -106,13 +106,15 @@ class Tracer(TorchFunctionMode):
     ) -> tuple[Any, list[Order]]:
         """Raise what PyTorch would raise. Returns the result in PyTorch's dtypes, and the order of each one's axes."""
         has_halves = any(proxy.dtype in (torch.float16, torch.bfloat16) for proxy in _proxies(call))
-        may_autocast = has_halves and decomposition.kind == "new" and self.device.type != "meta"
+        is_listed = decomposition.kind == "product" or (has_halves and decomposition.kind == "new")
+        may_autocast = is_listed and self.device.type != "meta"
         self.reads_autocast |= may_autocast
         is_autocast = may_autocast and torch.is_autocast_enabled(self.device.type)
         answer = eager.ask(probe, call, self.device, is_autocast=is_autocast)
         self.saved.update(answer.saved)
         if is_autocast and not is_in_place and _dtypes(result) != answer.dtypes:
-            result = _build(decomposition, *map_leaves(_widened, given))
+            dtype = answer.dtypes[0] if decomposition.kind == "product" else None
+            result = _build(decomposition, *map_leaves(lambda leaf: _autocast(leaf, dtype), given))
         if not is_in_place and _dtypes(result) != answer.dtypes:
             raise UnsupportedError(f"this form of the call, which gives {answer.dtypes[0]} in PyTorch")
         return result, answer.orders
@@ -189,7 +191,7 @@ class Tracer(TorchFunctionMode):
         if self._is_paused and operands and not isinstance(node, Empty):
             memory.value = detach(node)
         is_widened = casts.convert.made(node) and node.dtype.itemsize > node.operands[0].dtype.itemsize
-        if not is_widened and (label := assigned_variable()):
+        if node.operands and not is_widened and (label := assigned_variable()):
             memory.value = replace(memory.value, label=label)
         layout = strides.dense(node.shape, order)
         memory.order = layout.order
@@ -235,8 +237,8 @@ def _has_gradient(value: Node, source: Node) -> bool:
     return source in topological([value], lambda node: node.operands if node.dtype.is_floating_point else ())
 
 
-def _widened(leaf: Any) -> Any:
-    return casts.cast(leaf, casts.wide(leaf.dtype)) if isinstance(leaf, Node) else leaf
+def _autocast(leaf: Any, dtype: torch.dtype | None) -> Any:
+    return casts.cast(leaf, dtype or casts.wide(leaf.dtype)) if isinstance(leaf, Node) else leaf
 
 
 def _dtypes(result: Any) -> list[torch.dtype]:

@@ -99,6 +99,8 @@ def _mode_conditions(
     yield from guards.environment_conditions(code, variables)
     if tracer.reads_autocast:
         yield f"{code.constant(torch.is_autocast_enabled)}({kind!r}) is {torch.is_autocast_enabled(kind)}"
+        if torch.is_autocast_enabled(kind):
+            yield from guards.mode_conditions(code, ["get_autocast_dtype"])
     if switches_on := not scan.names.isdisjoint(["enable_grad", "set_grad_enabled"]):
         yield from guards.mode_conditions(code, ["is_grad_enabled"])
     if switches_on or "requires_grad" in scan.names:

@@ -20,7 +20,7 @@ from ..record import ModelRow
 
 Constructor = Callable[[], nn.Module]
 Step = Callable[[], Sequence[Tensor]]
-DECODE, DIFFUSION = "decode", "diffusion"
+DECODE, DIFFUSION, GENERATE = "decode", "diffusion", "generate"
 HEAD_SIZE, VOCABULARY = 128, 1024
 
 
@@ -29,6 +29,9 @@ class Shape:
     layers: int
     heads: int
     mlp: int
+
+    def shrunk(self) -> Shape:
+        return Shape(2, 2, 256)
 
 
 @dataclass(frozen=True)
@@ -39,27 +42,31 @@ class ModelCase:
     shape: Shape
     step: Callable[..., Step]  # Called with the model, a Draw and the numbers of the size.
     size: Size
+    checked: Callable[..., Step] | None = None  # The step whose results are compared, if not the one that is timed.
+    weight_bytes: int = 0
+    gigabytes: float = 2  # Of the GPU's memory, for each contender.
 
     @property
     def name(self) -> str:
-        return f"models/{self.job}/{'x'.join(map(str, self.size))}"
+        return f"{GENERATE if self.kind == GENERATE else 'models'}/{self.job}/{'x'.join(map(str, self.size))}"
 
     @property
     def package(self) -> str:
         return "diffusers" if self.kind == DIFFUSION else "transformers"
 
     def row(self) -> ModelRow:
-        return ModelRow(self.name, self.kind, "" if find_spec(self.package) else f"{self.package} is not installed")
+        skipped = "" if find_spec(self.package) else f"{self.package} is not installed"
+        return ModelRow(self.name, self.kind, skipped, tokens=self.size[-1], weight_bytes=self.weight_bytes)
 
     def shrunk(self) -> ModelCase:
-        return replace(self, shape=Shape(2, 2, 256), size=tuple(min(n, 4) for n in self.size))
+        return replace(self, shape=self.shape.shrunk(), size=tuple(min(n, 4) for n in self.size))
 
     def contenders(self, rivals: Container[str]) -> list[str]:
         others = (COMPILE, EAGER) if self.kind == DIFFUSION else (COMPILE, LIGER, EAGER)
         return [OURS, *(name for name in others if name in rivals)]
 
-    def build(self, device: str) -> tuple[nn.Module, Step]:
-        """As `from_pretrained` would: parameters in bf16, and rotary tables in the dtype that the model asks for."""
+    def build(self, device: str) -> tuple[nn.Module, Step, Step]:
+        """The model, its timed step and its checked one. As after `from_pretrained`, only parameters are in bf16."""
         torch.manual_seed(0)
         draw, usual = Draw(device, torch.bfloat16), torch.get_default_dtype()
         construct = self.model(self.shape)
@@ -72,15 +79,19 @@ class ModelCase:
         for parameter in model.parameters():
             if parameter.ndim == 1:  # Ones and zeros would hide a contender that leaves them out.
                 parameter.data += draw.near(0, len(parameter)) / 2
-        step = self.step(model, draw, *self.size)
-        return model, step if model.training else torch.no_grad()(step)
+        step = torch.set_grad_enabled(model.training)(self.step(model, draw, *self.size))
+        return model, step, self.checked(model, draw, *self.size) if self.checked else step
 
 
-def speed_up(contender: str) -> Callable[[nn.Module], Any]:
+def speed_up(contender: str, case: ModelCase) -> Callable[[nn.Module], Any]:
     """The function that changes a model in place. Liger's also changes transformers, for the rest of the process."""
     if contender == LIGER:
-        patch = load("liger_kernel.transformers.apply_liger_kernel_to_qwen3")
+        patch = load(
+            f"liger_kernel.transformers.apply_liger_kernel_to_{getattr(case.shape, 'family', 'qwen3').lower()}"
+        )
         return lambda model: patch(cross_entropy=False, fused_linear_cross_entropy=False, model=model)
+    if contender == COMPILE and case.kind == GENERATE:  # transformers then compiles the step, with CUDA graphs.
+        return lambda model: setattr(model.generation_config, "cache_implementation", "static")
     return fc.patch if contender == OURS else _compile_blocks if contender == COMPILE else lambda _: None
 
 

@@ -10,24 +10,45 @@ from ..measure import Settings
 from ..record import ModelRow, Report, progress
 from ..runner import TIMING_LIMIT_S
 from ..worker import Worker, WorkerLost, first_finished, stop_all
-from .cases import ModelCase
+from .cases import GENERATE, ModelCase
 from .trial import Trial
 
 TURNS = 3
-CORES_PER_FIRST_CALL = 4
+CORES_PER_FIRST_CALL, GIGABYTES_PER_JOB = 4, 4
+
+Pair = tuple[ModelRow, str]  # A case and a contender.
 
 
 def run(report: Report, cases: Mapping[str, ModelCase], settings: Settings, save: Callable[[], None]) -> None:
     rows = [row for row in report.models if not row.skipped]
-    batch = max(settings.jobs // 2, 1)
-    for start in range(0, len(rows), batch):
+    # In this order a time limit cuts ours last, and one case's activations aren't all in memory at once.
+    order = (OURS, COMPILE, LIGER, EAGER).index
+    for batch in _batches(
+        [(row, name) for row in rows for name in cases[row.name].contenders(settings.rivals)], cases, settings
+    ):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
             trials = _Trials(settings, save)
             try:
-                trials.start(rows[start : start + batch], cases, Path(caches))
-                trials.run()
+                trials.start(sorted(batch, key=lambda trial: order(trial[1])), cases, Path(caches))
+                trials.run(is_profiled=batch[0][0].kind != GENERATE)
             finally:
                 stop_all(trials.started)
+
+
+def _batches(trials: Sequence[Pair], cases: Mapping[str, ModelCase], settings: Settings) -> list[list[Pair]]:
+    """As many at once as there is memory for. Whole generations aren't mixed with single steps."""
+    batches: list[list[Pair]] = []
+    for row, contender in trials:
+        joined = [*(batches[-1] if batches else ()), (row, contender)]
+        is_mixed = (joined[0][0].kind == GENERATE) != (row.kind == GENERATE)
+        if (
+            not batches
+            or is_mixed
+            or sum(cases[each.name].gigabytes for each, _ in joined) > GIGABYTES_PER_JOB * settings.jobs
+        ):
+            batches.append([])
+        batches[-1].append((row, contender))
+    return batches
 
 
 class _Trials:
@@ -36,16 +57,13 @@ class _Trials:
         self.started: list[Worker] = []
         self.alive: dict[Worker, tuple[ModelRow, str]] = {}
 
-    def start(self, rows: Sequence[ModelRow], cases: Mapping[str, ModelCase], caches: Path) -> None:
-        # In this order a time limit cuts ours last, and one case's activations aren't all in memory at once.
-        for contender in (OURS, COMPILE, LIGER, EAGER):
-            for row in rows:
-                if contender in cases[row.name].contenders(self.settings.rivals):
-                    cache = caches / str(len(self.started)) if self.is_cold else None
-                    self.started.append(worker := Worker(Trial, self.settings, cases[row.name], contender, cache))
-                    self.alive[worker] = row, contender
+    def start(self, trials: Sequence[Pair], cases: Mapping[str, ModelCase], caches: Path) -> None:
+        for row, contender in trials:
+            cache = caches / str(len(self.started)) if self.is_cold else None
+            self.started.append(worker := Worker(Trial, self.settings, cases[row.name], contender, cache))
+            self.alive[worker] = row, contender
 
-    def run(self) -> None:
+    def run(self, *, is_profiled: bool) -> None:
         jobs, deadline = self.settings.jobs, time.monotonic() + self.settings.time_limit
         several = max(jobs // 2, 1)
         self._stage("load", len(self.alive), deadline)
@@ -55,7 +73,7 @@ class _Trials:
         if "host" in self.settings.parts:
             for _ in range(TURNS):
                 self._stage("time", 1)
-        if "gpu" in self.settings.parts:
+        if "gpu" in self.settings.parts and is_profiled:
             self._stage("start_profiler", several, blame="{}'s profile")
             self._stage("profile", 1, blame="{}'s profile")
 

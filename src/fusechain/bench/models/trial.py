@@ -14,6 +14,7 @@ from . import timeline
 from .cases import ModelCase, speed_up
 
 TURN_S, TURN_STEPS, PROFILED_STEPS = 0.15, 3, 3
+LONG_STEP_S = 0.4
 
 
 class Trial:
@@ -34,12 +35,12 @@ class Trial:
         return self.figures
 
     def load(self) -> None:
-        self.model, self.step = self.case.build(self.gpu.device)
-        self.speed_up = speed_up(self.contender)
+        self.model, self.step, self.checked = self.case.build(self.gpu.device)
+        self.speed_up = speed_up(self.contender, self.case)
 
     def run_eagerly(self) -> None:
         """This also pays for PyTorch's own start-up, such as cuBLAS's and cuDNN's plans."""
-        self.expected = self.step()
+        self.expected = self.checked()
 
     def first_call(self) -> None:
         start = time.perf_counter()
@@ -50,16 +51,16 @@ class Trial:
             self.figures.first_call_s = time.perf_counter() - start
 
     def check(self) -> None:
-        self.figures.error = relative_error(self.step(), self.expected)
+        self.figures.error = relative_error(self.checked(), self.expected)
         del self.expected
         self.figures.peak_mb = self.gpu.peak_bytes(self.step) / 1e6
         if self.contender == OURS:
             self.figures.report = str(self.report)
 
     def time(self) -> None:
-        self._timed_step()  # The allocator gets its memory back.
-        turn: list[float] = []
-        while len(turn) < TURN_STEPS or sum(turn) < TURN_S:
+        first = self._timed_step()  # The allocator gets its memory back, which is nothing beside a long step.
+        turn = [first] if first > LONG_STEP_S else []
+        while first <= LONG_STEP_S and (len(turn) < TURN_STEPS or sum(turn) < TURN_S):
             turn.append(self._timed_step())
         self.wall_ms += [1000 * seconds for seconds in turn]
         self.figures.wall_ms = statistics.median(self.wall_ms)

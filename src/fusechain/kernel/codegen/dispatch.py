@@ -28,7 +28,7 @@ def dispatch(
     splits: dict[Expr, Size] = {}
 
     def branches(program: str, counts: Sequence[Size], has_surplus: bool = False) -> Iterator[str]:
-        """Enter each branch in cycle, and yield the program's number within it."""
+        """Enter each branch in turn, and yield the program's number within it."""
         starts = expr.boundaries(counts)
         for slot, (start, stop) in enumerate(itertools.pairwise(starts)):
             header, test = "else", ""

@@ -15,10 +15,11 @@ from dataclasses import dataclass
 from ...graph.chain import topological
 from ...graph.nodes import Step
 from ...steps.arithmetic import add
-from ..lower.values import Axis, Folded, Load, SplitNumber, Value, Write, choices
+from ..lower.values import Axis, Dot, Folded, Load, SplitNumber, Value, Write, choices
 from ..schedule.tiling import outermost_first
 from ..target import Target
 from .coordinates import ROWS, Sides, Tile
+from .dots import Dots
 from .parameters import type_name
 from .statements import Statements, literal
 
@@ -37,13 +38,30 @@ class Accumulate:
         return (self.value,)
 
 
-Sink = Write | Accumulate
+@dataclass(frozen=True, eq=False)
+class Multiply:
+    """Add a block's share of a product to the variable `name`."""
+
+    name: str
+    dot: Dot
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.dot.operands
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return self.dot.axes.union(self.dot.reduced)
+
+
+Sink = Write | Accumulate | Multiply
 
 
 class Emitter:
     def __init__(self, tile: Tile, target: Target) -> None:
         self.tile, self.target, self.write = tile, target, Statements(tile, target)
         self.code, self.section, self.tiling = tile.code, tile.section, tile.tiling
+        self.dots = Dots(self.write)
         self._loops = {*self.tiling.looped, *([ROWS] if self.section.sums_rows else [])}
         self._passes = Counter[Axis]()
         first = self.section.streamed_loads if self.tiling.late_tables else self.section.loads
@@ -68,11 +86,13 @@ class Emitter:
             self.tile.bind(axis, self._start(axis))
         if self.target.is_hopper_or_later:
             code.add("tl.extra.cuda.gdc_wait()", "{}  # The kernel before this one may still be running.")
+            if tiling.hands_over:
+                code.add("tl.extra.cuda.gdc_launch_dependents()")
         if tiling.ahead and not section.sums_rows:
             self._prefetch(f"{_times(program, tiling.rows)} + {tiling.ahead * tiling.rows}")
         code.add("", form="")
         self._sum_rows() if section.sums_rows else self._block(section.writes, set())
-        if self.target.is_hopper_or_later:
+        if self.target.is_hopper_or_later and not tiling.hands_over:
             code.add("tl.extra.cuda.gdc_launch_dependents()")
 
     def _start(self, axis: Axis) -> list[str]:
@@ -137,6 +157,8 @@ class Emitter:
                     if x in ready and x not in self.tile.names and x.reduced == value.reduced
                 ]
                 self._looped_folds([other for other in alike if other.folds == value.folds], entered)
+            elif isinstance(value, Dot):
+                self.write.name(value, self.dots.finished(value, self.dots.added(value, self.dots.zeros(value))))
             else:
                 self.write.define(value)
         self._finish(waiting)
@@ -152,7 +174,9 @@ class Emitter:
             self.code.add("tl.debug_barrier()", "{}  # In place: every thread has loaded before any stores.")
         self.write.store_all(stores)
         for sink in sinks:
-            if isinstance(sink, Accumulate):
+            if isinstance(sink, Multiply):
+                self.code.add(self.dots.added(sink.dot, sink.name), f"{sink.name} = {{}}")
+            elif isinstance(sink, Accumulate):
                 sides = self.tile.sides(sink.axes)
                 # Masked along the sides that it keeps too, a total takes no registers for its padding.
                 text = self.write.padded(sink.step, sink.value, sides, sink.axes)
@@ -196,10 +220,13 @@ class Emitter:
             self._passes[axis] += 1
             extent, stride = self.tile.parameters.count(axis.extent, "terms"), self.tiling.stride(axis)
             # Unrolled, a long loop is no faster, and its passes share addresses until they spill.
-            is_long = axis.length > 2 * stride
+            is_long = axis.length > 2 * stride and not self.section.dots
+            stages = f", num_stages={self.tiling.stages}" if self.section.dots and self.tiling.stages > 1 else ""
             end = self.tile.parameters.hidden(int(extent), "columns") if is_long else extent
-            with self.code.block(f"for {start} in {{}}", f"tl.range(0, {end}, {stride})"):
-                if axis.is_inner and self._passes[axis] % 2 == 0:  # Go backwards, from where the cache is warmest.
+            with self.code.block(f"for {start} in {{}}", f"tl.range(0, {end}, {stride}{stages})"):
+                if (
+                    axis.is_inner and self._passes[axis] % 2 == 0 and not self.section.dots
+                ):  # Go backwards, from where the cache is warmest.
                     start = f"({(int(extent) - 1) // stride * stride} - {start})"
                 self.tile.bind(axis, [start, *self._start(axis)])
                 yield
@@ -217,13 +244,20 @@ class Emitter:
         return Accumulate(name, step, value, axes)
 
     def _looped_folds(self, values: Sequence[Folded], entered: set[Axis]) -> None:
-        totals = [self._accumulator(value.step, value.operands[0], value.axes | {*value.reduced}) for value in values]
+        totals = [
+            Multiply(self.code.assign("running", self.dots.zeros(value)), value)
+            if isinstance(value, Dot)
+            else self._accumulator(value.step, value.operands[0], value.axes.union(value.reduced))
+            for value in values
+        ]
         outside, self.write.eviction = self.write.eviction, "last"
         self._block(totals, entered - set(values[0].reduced))
         self.write.eviction = outside
         for value, total in zip(values, totals):
-            text = self.write.folded(value.step, total.name, self._kept(total.axes), value.reduced)
-            self.write.name(value, text)
+            if isinstance(value, Dot):
+                self.write.name(value, self.dots.finished(value, total.name))
+            else:
+                self.write.name(value, self.write.folded(value.step, total.name, self._kept(total.axes), value.reduced))
 
 
 def _times(text: str, factor: int) -> str:

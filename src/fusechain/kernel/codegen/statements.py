@@ -206,7 +206,7 @@ class Statements:
         """Two loads of alternate elements become one of both, and a split."""
         address, conditions = value.address, value.conditions
         axis, even, odd = self.tile.paired_axis(address, conditions), value, None
-        if axis:
+        if axis and sides[-1] is axis:  # A condition may add a side after it.
             before, after = (self._loads.get(_access(address, conditions, shift)) for shift in (-1, 1))
             even, odd = (before, value) if before and before not in self.tile.names else (value, after)
         if odd is None or odd in self.tile.names:
@@ -224,7 +224,9 @@ class Statements:
             poison = literal(math.nan) if not name else "0x80" if name.endswith("fnuz") else "0xFF"
             arguments.append(f"other={poison if value.dtype.is_floating_point else 0}")
         elif value in self.section.streamed_loads:
-            if any(side.is_inner and side in value.axes for side in self.tiling.looped):
+            if self.section.dots:
+                arguments.append('eviction_policy="evict_first"')
+            elif any(side.is_inner and side in value.axes for side in self.tiling.looped):
                 arguments.append(f'eviction_policy="evict_{self.eviction}"')
             elif self.tiling.bypass_l1:
                 arguments.append('cache_modifier=".cg"')

@@ -26,6 +26,9 @@ Point = tuple[Index, ...]
 Conditions = tuple[Value, ...]
 V = TypeVar("V", bound=Value)
 
+# The kind of the axes that are folded beside a product. They are never those of a store, which programs divide.
+APART = "apart"
+
 MAX_PIECES = 256
 MAX_WIDTH = 2**30  # Columns are counted in 32 bits.
 
@@ -42,11 +45,11 @@ class Split:
 
 class Refine(Exception):
     def __init__(self, axis: Axis, how: Cut | Split) -> None:
-        self.extent, self.how = axis.extent, how
+        self.key, self.how = axis.key, how
 
 
 class Builder:
-    def __init__(self, refinements: Mapping[Size, Cut | Split]) -> None:
+    def __init__(self, refinements: Mapping[Any, Cut | Split]) -> None:
         self._refinements = refinements
         self._made: dict[Any, Any] = {}
 
@@ -104,7 +107,8 @@ class Builder:
             return [Index()] if extent else []
         if isinstance(extent, int) and extent > MAX_WIDTH:
             raise UnsupportedError(f"a row has {extent:,} columns, but may have at most {MAX_WIDTH:,}; view it as rows")
-        how = how or self._refinements.get(extent)
+        own = (extent, kind) if kind == APART else extent
+        how = how or self._refinements.get(own)
         if isinstance(how, Cut):
             rest = self.pieces(expr.apply("sub", extent, how.at), taken, kind)
             return [*self.pieces(how.at, taken, kind), *(self.shift(piece, how.at) for piece in rest)]
@@ -115,8 +119,8 @@ class Builder:
                 for inner in self.pieces(how.inner, taken | axes_of(outer.values), kind)
             ]
         # An axis that a reduction loops over must not be taken for the rows of the same count.
-        keys = ((extent, count, "" if isinstance(extent, int) else kind) for count in itertools.count())
-        return [Index.of(next(axis for key in keys if (axis := self.make(Axis, extent, key=key)) not in taken))]
+        keys = ((own, count, "" if isinstance(extent, int) else kind) for count in itertools.count())
+        return [Index.of(next(axis for key in keys if (axis := self.make(Axis, extent, own, key=key)) not in taken))]
 
     def integer(self, index: Index) -> Value:
         if not index.terms:

@@ -6,6 +6,7 @@ Refinements of axes are kept by extent, so that a fold runs over the same pieces
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,9 +38,9 @@ from ...graph.nodes import (
 from ...steps.arithmetic import add
 from ...steps.views import quotient_step
 from ..layout import Layout
-from ..partition import PartialSum
-from .builder import Builder, Conditions, Cut, Point, Refine, Split
-from .values import Address, Asserted, Axis, Folded, Index, Load, SplitNumber, Value, Write, axes_of, step_of
+from ..partition import PartialSum, ThinProduct
+from .builder import APART, Builder, Conditions, Cut, Point, Refine, Split
+from .values import Address, Asserted, Axis, Dot, Folded, Index, Load, SplitNumber, Value, Write, axes_of, step_of
 
 MAX_PICKED = 16
 _BELOW, _FROM = STEPS["lt"], STEPS["ge"]
@@ -51,17 +52,19 @@ def lower(stores: Sequence[Store], layouts: Mapping[Node, Layout]) -> list[Write
     # Runs of rows can be sections of their own, unless rows are summed or must see each other's writes.
     folds = [node for node in nodes if isinstance(node, Fold | PartialSum)]
     sums_rows = any(isinstance(node.operands[0].shape[axis], Expr) for node in folds for axis in node.axes)
-    cuts_rows = not sums_rows and {base(store.target) for store in stores}.isdisjoint(nodes)
+    has_product = any(isinstance(node, ThinProduct) for node in nodes)
+    cuts_rows = not (sums_rows or has_product) and {base(store.target) for store in stores}.isdisjoint(nodes)
+    kind = APART if has_product else "reduced"
     refinements, evaluations = _foreseen(nodes), itertools.count()
     while True:
         try:
-            lowering = _Lowering(Builder(refinements), layouts, cuts_rows, evaluations)
+            lowering = _Lowering(Builder(refinements), layouts, cuts_rows, kind, evaluations)
             return [write for store in stores for write in lowering.writes(store)]
         except Refine as refine:
-            refinements[refine.extent] = refine.how
+            refinements[refine.key] = refine.how
 
 
-def _foreseen(nodes: Sequence[Node]) -> dict[Size, Cut | Split]:
+def _foreseen(nodes: Sequence[Node]) -> dict[Any, Cut | Split]:
     # The two values of a pair are always separate pieces: as an axis, they would limit loads to two values.
     refinements: dict[Size, Cut | Split] = {2: Cut(1)}
     for node in nodes:
@@ -83,6 +86,7 @@ class _Lowering:
     build: Builder
     layouts: Mapping[Node, Layout]
     cuts_rows: bool
+    folded_kind: str
     evaluations: Iterator[int]  # Counted over all attempts.
     evaluated: dict[tuple[Node, Point, Conditions], Value] = field(default_factory=dict)
 
@@ -170,6 +174,8 @@ class _Lowering:
                 return self.build.integer(point[node.axis])
             case Cat():
                 return self.cat(node, point, conditions)
+            case ThinProduct():
+                return self.product(node, point, conditions)
             case Fold():
                 return self.fold(node, point, conditions)
         return self.value(node.operands[0], *self.step_down(node, point, conditions))
@@ -204,6 +210,18 @@ class _Lowering:
             values.append(self.value(part, points[position], (*conditions, *after, *before[position : position + 1])))
         return build.select(before, values)
 
+    def product(self, node: ThinProduct, point: Point, conditions: Conditions) -> Value:
+        (x, weight), build, terms = node.operands, self.build, list[Value]()
+        taken = axes_of([*conditions, *(value for index in point for value in index.values)])
+        for piece in build.domain(x.shape[-1:], taken, kind=APART):
+            factors = (
+                self.value(x, (*point[:-1], *piece), conditions),
+                self.value(weight, (point[-1], *piece), conditions),
+            )
+            _ranked((*point, *piece))
+            terms.append(build.make(Dot, add, *factors, _ranked(piece), node.rows))
+        return functools.reduce(functools.partial(build.apply, add), terms)
+
     def fold(self, node: Fold, point: Point, conditions: Conditions) -> Value:
         (source,), build = node.operands, self.build
         point = _cleared(point, node.axes)
@@ -217,7 +235,7 @@ class _Lowering:
         taken = axes_of([*conditions, *(value for index in point for value in index.values)])
         # Pieces of the same shape are joined first, since each reduction costs an exchange between threads.
         by_shape: dict[tuple[Axis, ...], Value] = {}
-        for piece in build.domain(tuple(source.shape[axis] for axis in node.axes), taken, kind="reduced"):
+        for piece in build.domain(tuple(source.shape[axis] for axis in node.axes), taken, kind=self.folded_kind):
             inside = dict(zip(node.axes, piece))
             whole = tuple(inside.get(axis, index) for axis, index in enumerate(point))
             value, axes = self.value(source, whole, conditions), tuple(a for a in _ranked(whole) if a not in taken)

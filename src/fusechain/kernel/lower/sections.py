@@ -13,7 +13,7 @@ from ...graph.chain import topological
 from ...graph.expr import Size
 from ...graph.nodes import Buffer, Node
 from ..layout import Layout
-from .values import Address, Axis, Folded, Index, Load, Position, Value, Write, choices
+from .values import Address, Axis, Dot, Folded, Index, Load, Position, Value, Write, choices
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +43,10 @@ class Section:
         return [value for value in self.values if isinstance(value, Folded)]
 
     @property
+    def dots(self) -> list[Dot]:
+        return [value for value in self.folds if isinstance(value, Dot)]
+
+    @property
     def stores(self) -> list[Address]:
         return [write.address for write in self.writes if not write.summed]
 
@@ -56,7 +60,9 @@ class Section:
 
     @functools.cached_property
     def streamed_loads(self) -> list[Load]:
-        """The loads that differ for every row and head, unlike those of weights and tables."""
+        """The loads that differ for every row and head, unlike those of weights and tables. Or a product's weights."""
+        if weights := set(topological(dot.operands[1] for dot in self.dots)):
+            return [load for load in self.loads if load in weights]
         per_row = [load for load in self.loads if self.outer <= load.axes]
         return [load for load in per_row if not any(load.axes < other.axes for other in per_row)]
 
@@ -119,7 +125,7 @@ def sections(writes: Sequence[Write], layouts: Mapping[Node, Layout]) -> list[Se
 def _belong_together(a: Write, b: Write) -> bool:
     """Writes over the same rows share a program if they have one shape, or if one touches the other's main operand."""
     outer_a, outer_b = ({axis for axis in write.domain if not axis.is_inner} for write in (a, b))
-    if outer_a != outer_b:
+    if outer_a != outer_b or a.has_dot != b.has_dot:
         return False
     pairs = itertools.product(a.addresses, b.addresses)
     # Sums of different partial sums would only wait for each other.

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -33,8 +34,9 @@ class Value:
 class Axis(Value):
     """A counter from 0 to `extent`. Inner axes have static extents; outer ones count rows."""
 
-    def __init__(self, extent: Size) -> None:
+    def __init__(self, extent: Size, key: Any = None) -> None:
         super().__init__((), torch.int32)
+        self.key = key  # Axes with the same key are refined alike.
         self.extent, self.axes = extent, frozenset([self])
         self.is_inner, self.length = isinstance(extent, int), extent if isinstance(extent, int) else 0
         self.rank = 0  # The higher, the further out it lies in a tile.
@@ -56,6 +58,14 @@ class Folded(Value):
     def __init__(self, step: Step, operand: Value, reduced: tuple[Axis, ...]) -> None:
         super().__init__((operand,), operand.dtype, reduced)
         self.step = step
+
+
+class Dot(Folded):
+    """The sum in fp32 of the products of an input and a weight. A program takes `rows` rows of the input at once."""
+
+    def __init__(self, step: Step, x: Value, weight: Value, reduced: tuple[Axis, ...], rows: int) -> None:
+        Value.__init__(self, (x, weight), torch.float32, reduced)
+        self.step, self.rows = step, rows
 
 
 class Load(Value):
@@ -183,6 +193,10 @@ class Write:
     @functools.cached_property
     def addresses(self) -> list[Address]:
         return [value for value in topological(self.operands) if isinstance(value, Address)]
+
+    @functools.cached_property
+    def has_dot(self) -> bool:
+        return any(isinstance(value, Dot) for value in topological(self.operands))
 
     def cleared(self) -> Write:
         """The write that zeroes what this one adds to."""

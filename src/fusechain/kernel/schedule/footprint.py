@@ -57,7 +57,7 @@ class Footprint:
 
     @property
     def limits(self) -> Thresholds:
-        return self.target.tuning.summing if self.section.sums_rows else self.target.tuning.plain
+        return self.target.tuning.across_rows if self.section.sums_rows else self.target.tuning.plain
 
     @property
     def axes(self) -> list[Axis]:
@@ -81,7 +81,7 @@ class Footprint:
     @property
     def least(self) -> int:
         """The fewest elements that keep the threads busy."""
-        return self.tiling.threads // (1 + self.is_light) * self.vector
+        return self.tiling.threads // (1 + self.only_streams) * self.vector
 
     @property
     def budget(self) -> int:
@@ -141,7 +141,7 @@ class Footprint:
         return max(map(self.tiling.filled, self.shapes)) / self.largest
 
     @property
-    def is_sparse(self) -> bool:
+    def is_padded(self) -> bool:
         """Whether much of the tile is padding."""
         return self.fullness <= self.limits.sparse_fullness and self.vector >= 4
 
@@ -151,22 +151,22 @@ class Footprint:
         return self.section.sums_rows and bool(self.section.folds) and self.width > self.limits.narrow_width
 
     @property
-    def is_heavy(self) -> bool:
+    def is_costly(self) -> bool:
         """Whether values need registers for long computations, as to quantise or for a sine."""
         quantises = any(write.address.dtype.itemsize == 1 for write in self.section.writes)
         return quantises or any(isinstance(value, Computed) and value.step.is_costly for value in self.section.values)
 
     @property
-    def is_light(self) -> bool:
-        """With several loads in flight and no other wait, half a vector for each thread keeps memory busy.
+    def only_streams(self) -> bool:
+        """Whether it has several loads in flight, and no other wait. Half a vector for each thread then suffices.
 
-        A small batch is then done sooner: 2.1 µs against 2.7 for GeGLU's forward and backward.
+        A small batch is done sooner so: 2.1 µs against 2.7 for GeGLU's forward and backward.
         """
         section = self.section
         waits = section.folds or section.sums_rows or any(load.needs_load for load in section.loads)
         # More threads would put some on the heads that only pad the tile, where they'd idle.
-        is_padded = any(axis.rank and axis.is_inner and axis.length.bit_count() > 1 for axis in self.axes)
-        return len(section.streamed_loads) > 1 and not waits and not is_padded
+        has_idle_heads = any(axis.rank and axis.is_inner and axis.length.bit_count() > 1 for axis in self.axes)
+        return len(section.streamed_loads) > 1 and not waits and not has_idle_heads
 
 
 def power_of_two(count: int) -> int:

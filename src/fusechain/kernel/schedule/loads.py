@@ -62,7 +62,7 @@ def _tiles_ahead(tile: Footprint) -> int:
         return int(tile.is_wide_sum and not is_pipelined and not tiling.looped)
     row_bytes = sum(length * buffer.dtype.itemsize for buffer, (_, length) in spans.items())
     is_large = tiling.threads >= 2 * limits.threads and (tile.width > limits.prefetch_from or tile.vector < 8)
-    is_idle = tiling.cluster > 1 or is_large or (tile.is_sparse and tiling.threads >= limits.threads)
+    is_idle = tiling.cluster > 1 or is_large or (tile.is_padded and tiling.threads >= limits.threads)
     # More tensors keep memory busy as it is, and would crowd the cache.
     is_few = 0 < len(spans) <= (1 if tiling.looped else 2) and tiling.rows == 1
     if not (is_idle and is_few and row_bytes <= limits.prefetched_row_bytes * min(tiling.cluster, 2)):

@@ -15,6 +15,7 @@ from ..layout import Layout
 from ..lower import hazards
 from ..lower.sections import Section
 from ..lower.values import Axis
+from ..products import LEAST_SIDE
 from ..target import Target
 from . import loads
 from .footprint import Footprint, power_of_two
@@ -32,6 +33,8 @@ def schedule(sections: Sequence[Section], layouts: Mapping[Node, Layout], target
 
 
 def _choose(row: Footprint) -> Tiling:
+    if row.section.dots:
+        return thin_product(row)
     if not all(axis.is_inner for axis in row.axes):
         return column_sum(row)
     tile = _clustered(_spread(row, row.budget))
@@ -46,7 +49,7 @@ def pointwise(tile: Footprint) -> Tiling:
     """No thread waits for another. A program takes a part of a row, or several rows."""
     tile, limits = _with_more_rows(tile), tile.limits
     threads = _within(_threads_by_width(tile), 2 * limits.threads, limits.most_threads)
-    threads = threads if tile.is_light else _threads_for_row(tile, is_halved=tile.is_sparse)
+    threads = threads if tile.only_streams else _threads_for_row(tile, is_halved=tile.is_padded)
     return replace(loads.placed(tile), schedule="pointwise", wanted_threads=threads)
 
 
@@ -59,7 +62,7 @@ def resident(tile: Footprint) -> Tiling:
     elif tile.section.sums_rows:  # Half the threads reach 83% against 74% at width 384.
         threads = _threads_for_row(tile, is_halved=bool(tile.section.folds) and tile.vector >= 8)
     else:
-        threads = _threads_for_row(tile, is_halved=tile.width > limits.narrow_width or tile.is_sparse)
+        threads = _threads_for_row(tile, is_halved=tile.width > limits.narrow_width or tile.is_padded)
     return replace(loads.placed(tile), schedule="resident", wanted_threads=threads)
 
 
@@ -75,7 +78,7 @@ def cluster(tile: Footprint) -> Tiling:
 def looped(tile: Footprint) -> Tiling:
     """A row is too wide for registers, so each fold, and then the stores, take a pass over it."""
     limits, is_clustered = tile.limits, bool(tile.tiling.clustered)
-    step = by_count(limits.loop_steps, tile.inputs * (1 + tile.is_heavy) * (1 + (tile.vector <= 2)))
+    step = by_count(limits.loop_steps, tile.inputs * (1 + tile.is_costly) * (1 + (tile.vector <= 2)))
     step = min(step, _resident_width(tile)) if is_clustered else step
     room = limits.registers // (2 if tile.vector == 1 else 1)  # Each lone value has an address of its own.
     for axis in tile.axes:
@@ -94,7 +97,48 @@ def column_sum(tile: Footprint) -> Tiling:
     firsts = [axis for shape in tile.shapes for axis in [split for split in splits if split in shape][:1]]
     blocks = {**tile.tiling.blocks, **dict.fromkeys(firsts, _within(elements // tile.largest, fewest, most))}
     tile = _spread(tile.changed(looped=tuple(splits), blocks=blocks), limits.column_vectors * 4 * tile.least)
-    return replace(looped(_clustered(tile)), schedule="column sum", wanted_threads=2 * limits.threads)
+    return replace(looped(_clustered(tile)), schedule="column_sum", wanted_threads=2 * limits.threads)
+
+
+def thin_product(tile: Footprint) -> Tiling:
+    """A program owns a few rows of each weight, and walks along them. It folds a norm before them again for itself."""
+    section, limits, dots = tile.section, tile.limits, tile.section.dots
+    rows = max(dot.rows for dot in dots) if section.rows else 1
+    is_several, least = rows > 1, LEAST_SIDE if rows > 1 else 1
+    folded = {axis for fold in section.folds for axis in fold.reduced}
+    free = [axis for axis in tile.axes if axis not in folded]
+    elements = limits.product_tile[is_several] // (1 if is_several else power_of_two(len(dots)))
+    elements *= 1 + (is_several and math.prod(axis.length for axis in free) >= limits.tall_product)
+    if free and any(read.offset.coefficient(free[-1]) == 1 and read.axes & folded for read in section.reads):
+        least = limits.transposed_outputs
+    step = min(limits.product_step[is_several], max(elements // least, LEAST_SIDE))
+    step //= 2 if is_several and dots[0].operands[1].dtype.itemsize > 2 else 1
+    innermost = {fold.reduced[-1] for fold in section.folds if fold.reduced}
+    blocks = dict.fromkeys(tile.axes, 1) | {axis: _step_along(axis, step) for axis in innermost}
+    for axis in free[-1:]:
+        outputs = elements // max([step if is_several else blocks[each] for each in innermost], default=1)
+        blocks[axis] = max(min(outputs, power_of_two(axis.length)), least)
+    tiling = replace(
+        tile.tiling,
+        schedule="thin_product",
+        wanted_threads=limits.product_threads[is_several],
+        blocks=blocks,
+        rows=rows,
+        spread={axis: math.ceil(axis.length / blocks[axis]) for axis in free if blocks[axis] < axis.length},
+        looped=tuple(axis for axis in tile.axes if axis in folded and blocks[axis] < axis.length),
+        hands_over=True,
+    )
+    in_loop = [load for load in section.loads if not load.axes.isdisjoint(folded)]
+    staged = sum(tiling.size(x.axes) * (rows if x.axes & section.outer else 1) * x.dtype.itemsize for x in in_loop) or 1
+    fitting = int(tile.target.shared_bytes * limits.pipeline_share) // staged
+    return replace(tiling, stages=_within(fitting, 1, limits.product_stages) if is_several else 1)
+
+
+def _step_along(axis: Axis, most: int) -> int:
+    """The whole axis if it fits. Otherwise a step that divides it, unless that would be short."""
+    dividing = min(axis.length & -axis.length, most)
+    is_good = axis.length > most and dividing >= most // 4
+    return max(dividing if is_good else min(power_of_two(axis.length), most), LEAST_SIDE)
 
 
 def _spread(tile: Footprint, budget: int) -> Footprint:
@@ -121,10 +165,10 @@ def _clustered(tile: Footprint) -> Footprint:
     """Divide a wide reduced axis among a cluster of programs, if there is one."""
     limits, section = tile.limits, tile.section
     for axis in tile.axes if tile.target.cluster > 1 else ():
-        # Totals, as for each of several segments, take less room than rows.
+        # A backward that keeps a total for each segment holds less for each than for a row, so those count half.
         width = max(tile.width, tile.widest(axis) // 2) if section.sums_rows else tile.widest(axis)
         # A narrower row is divided only to fit: 86% against 78% for the sandwich norm's backward at 7168.
-        is_wide = width > by_count(limits.cluster_from, len(section.streamed_loads))
+        is_wide = width > by_count(limits.widest_unclustered, len(section.streamed_loads))
         wanted = tile.widest(axis) / limits.cluster_part if is_wide else tile.held(axis) / limits.registers
         if wanted > 1 and axis.is_inner and axis.length > 3 and _can_cluster(tile, axis):
             programs = min(math.ceil(wanted), tile.target.cluster, axis.length // 2)
@@ -161,7 +205,7 @@ def _resident_width(tile: Footprint) -> int:
 
 
 def _can_halve(tile: Footprint, axis: Axis) -> bool:
-    """A cluster may overshoot its axis, and a side of 1 has no mask."""
+    """A cluster's last program may run past the axis. That needs a mask, which a block of 1 can't have."""
     return tile.tiling.blocks[axis] > (2 if axis is tile.tiling.clustered else 1)
 
 
@@ -187,7 +231,9 @@ def _with_more_rows(tile: Footprint) -> Footprint:
     # A tile may be far larger than what it loads, as where a row's one gradient is spread over its columns.
     fitting = budget // max(tile.moved(tile.streams), tile.largest)
     rows = max(power_of_two(fitting + 1) // 2, tile.least // tile.largest, 1)
-    if tile.section.sums_rows:  # In the end its totals have more threads to cross.
+    if (
+        tile.section.sums_rows
+    ):  # Wrapping costs a sum across rows more at its end, when the threads add up their totals.
         wraps = bool(tile.section.folds) and tile.vector < 8 and tile.width <= limits.threads
     else:
         wraps = tile.vector < 4 or tile.fullness < 1

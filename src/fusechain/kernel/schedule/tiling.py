@@ -1,6 +1,7 @@
 """What one program holds of a section, as a schedule decides it and the emitter reads it.
 
-A tile's sides are powers of two, but the compiler drops each pass of the threads that lies wholly in the padding.
+A tile's sides, its dimensions, are powers of two, but the compiler drops each pass of the threads that
+lies wholly in the padding.
 """
 
 from __future__ import annotations
@@ -24,12 +25,13 @@ class Tiling:
     clustered: Axis | None = None  # A spread axis that is reduced. Its programs form a cluster.
     run: int = 1  # They alternate along it in runs of this length, so that only their last pass needs a mask.
     looped: tuple[Axis, ...] = ()  # Axes whose blocks one program takes one after another.
-    wraps: int = 1  # A lone axis may wrap around its threads this many times.
+    wraps: int = 1  # A narrow row may get few threads, which then take this many runs of its columns each.
     registers: int | None = None  # For each thread, if not the compiler's choice.
     stages: int = 1  # How many steps of a loop are in flight.
     ahead: int = 0  # The tile that is this many rows, or steps of that loop, further on is prefetched.
     late_tables: bool = False  # Weights are loaded only when needed.
     fence: bool = False  # All loads are issued before anything waits for one.
+    hands_over: bool = False  # The next kernel may start at once, and wait on the GPU for this one to end.
     bypass_l1: bool = False  # Rows leave the L1 cache to the weights.
 
     @property

@@ -1,6 +1,7 @@
 """The thresholds by which sections are tiled, for each kind of GPU. Percentages are shares of an H100's copy speed.
 
 Widths count a row's elements, and registers those of all of a program's threads, unless a comment says otherwise.
+A tile's *fullness* is the share of it that isn't padding. A thread *waits* when it needs the result of another.
 """
 
 from __future__ import annotations
@@ -33,11 +34,11 @@ class Thresholds:
     # Narrow rows that share a program.
     least_run: int = 32  # Of neighbours that a row's threads take together. Shorter runs are slow to load.
     summing_thread_bytes: int = 192  # More rows hide the waits of a wide sum across rows: 87% against 84%.
-    summing_fullness: float = 0.8  # Not if they are padded more: 74% against 87%.
+    summing_fullness: float = 0.8  # A tile with more padding than this gets no more rows: 87% against 74%.
     summing_thread_elements: int = 16
 
-    # Clusters: 98% against 80% for add + RMSNorm of width 19,446. Tuples are by inputs: 1, 2, up to 4, and so on.
-    cluster_from: tuple[int, ...] = (12_288, 8192)  # Up to this width, one program is as fast.
+    # Clusters: 98% against 80% for add + RMSNorm of width 19,446. Tuples are read `by_count` of the inputs.
+    widest_unclustered: tuple[int, ...] = (12_288, 8192)  # Up to this width, one program is as fast.
     cluster_part: int = 4096  # What a program takes, with room for several on an SM.
     most_cluster_part: int = 16_384
     cluster_thread_registers: int = 128  # In a sum across rows: 83% against 59% with 160.
@@ -53,6 +54,15 @@ class Thresholds:
     column_tile: tuple[int, int, int] = (2**20, 8, 256)
     sample_tile: tuple[int, int, int] = (2**17, 8, 64)  # Where there is a sum for each sample.
     column_vectors: int = 5  # Of fp32 for each thread. With more, ptxas has some loads wait for others.
+
+    # Thin products. Pairs are for one row, and for several.
+    thin_rows: int = 16  # With more, a product goes to cuBLAS.
+    product_threads: tuple[int, int] = (128, 64)
+    product_step: tuple[int, int] = (2048, 256)  # Columns of the weight that a program reads at once.
+    product_tile: tuple[int, int] = (8192, 4096)  # Elements of all its weights.
+    product_stages: int = 5
+    tall_product: int = 8192  # From this many outputs on, several rows get twice the tile.
+    transposed_outputs: int = 32  # Where a weight's outputs, and not its columns, are neighbours in memory.
 
     # Issuing loads.
     late_tables_from: int = 24_000  # Registers for loads. With more, an SM could hold only one program.
@@ -71,14 +81,14 @@ class Thresholds:
 
 class Tuning(NamedTuple):
     plain: Thresholds
-    summing: Thresholds  # For a section that sums across rows, whose totals take registers too.
+    across_rows: Thresholds  # For a section that sums across rows, whose totals take registers too.
 
 
 H100 = Tuning(
     Thresholds(),
     Thresholds(
         registers=32_768,
-        cluster_from=(8192,),
+        widest_unclustered=(8192,),
         cluster_part=2048,
         most_cluster_part=8192,
         resident_widths=(32_768, 16_384, 16_384, 16_384, 8192),

@@ -10,7 +10,7 @@ from typing import Any
 from ...graph import expr
 from ...graph.chain import reshape_groups, topological
 from ...graph.expr import Expr
-from ...graph.nodes import Cat, Constant, Copy, Expand, Gather, Iota, Node, Permute, Reduction, Reshape, Slice
+from ...graph.nodes import Cat, Constant, Copy, Expand, Gather, Iota, Node, Permute, Product, Reduction, Reshape, Slice
 from ...graph.tree import leaves
 from ...tracing.trace import Trace
 
@@ -92,10 +92,13 @@ class Axes:
                         self._regrouped += places[0][:1] if len(olds) + len(news) > 2 else []
             case Gather(operands=(_, index), axis=axis):
                 self._whole.append((source, axis))
-                others = [(source, own) for own in range(source.ndim) if own != axis]
-                others[axis:axis] = [(index, own) for own in range(index.ndim)]
-                for own, other in enumerate(others):
+                matched = [(source, own) for own in range(source.ndim) if own != axis]
+                matched[axis:axis] = [(index, own) for own in range(index.ndim)]
+                for own, other in enumerate(matched):
                     self._join((node, own), other)
+            case Product(operands=(_, *others)):
+                self._join_all(node, source, (source.ndim - 1,))
+                self._whole += [(other, axis) for other in others for axis in range(other.ndim)]
             case _:
                 cut = (
                     node.axes if isinstance(node, Reduction) else (node.axis,) if isinstance(node, Slice | Cat) else ()

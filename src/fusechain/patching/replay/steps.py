@@ -1,0 +1,171 @@
+"""A model's one-token steps: one fused, captured graph for each kind of input and each capacity of the cache."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...graph.tree import is_constant, leaves, map_leaves, tensors_in
+from ...internals import pytorch
+from ..backend import Backend
+from ..report import Record, Report
+from . import attention, caches, graphs
+from .recording import NotReplayableError, record
+from .snapshot import Snapshot
+
+GRAPHS = 16  # For one model. The one that has gone unused the longest makes room.
+ATTEMPTS = 3  # After this many steps in a row that couldn't be replayed, none is recorded until the model changes.
+LEAST_CAPACITY = 256  # Tokens. It is also how many are reserved for an answer at a time.
+MASKS = ("attention_mask", "decoder_attention_mask")
+
+_log = logging.getLogger(__name__)
+
+
+def capacity_for(length: int) -> int:
+    """Four sizes for each doubling, so that at most a fifth is unused."""
+    unit = max(LEAST_CAPACITY, 1 << max(length.bit_length() - 3, 0))
+    return -(-length // unit) * unit
+
+
+class Inputs:
+    """What transformers has prepared for a step, taken apart."""
+
+    def __init__(self, model: Any, prepared: dict[str, Any], cache: Any) -> None:
+        self.cache_name = next((name for name, item in prepared.items() if item is cache), "")
+        self.mask_name = MASKS[model.config.is_encoder_decoder]
+        self.mask = prepared.get(self.mask_name)
+        self.others = {name: item for name, item in prepared.items() if name not in (self.cache_name, self.mask_name)}
+        self.tensors = tensors_in(self.others)
+        described = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves(self.others)]
+        self.kind = (*self.others, repr(described), getattr(self.mask, "dtype", None))
+        self.is_plain = is_constant(described)
+
+    def follows(self, length: int) -> bool:
+        """Whether the mask is for one token after `length` others."""
+        return self.mask is None or getattr(self.mask, "shape", ())[1:] == (length + 1,)
+
+
+class Step:
+    def __init__(self, inputs: Inputs, twin: caches.Twin) -> None:
+        self.twin, self.kind = twin, inputs.kind
+        self.arguments = map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs.others)
+        self._tensors = tensors_in(self.arguments)
+        self._mask = None if inputs.mask is None else inputs.mask.new_ones(len(inputs.mask), twin.capacity)
+        self.arguments |= {inputs.cache_name: twin.cache, inputs.mask_name: self._mask}
+        self.given = [*tensors_in([self._tensors, self._mask]), *twin.tensors]
+        self.replay: Callable[[], Tensor]
+        self.record: Record
+        self.output_type: Any
+        self.operands: list[Tensor]  # The graph has only their addresses.
+
+    def start(self, inputs: Inputs) -> Any:
+        """The outputs are there once the graphs have been joined."""
+        for static, tensor in zip(self._tensors, inputs.tensors):
+            static.copy_(tensor)
+        if self._mask is not None:
+            self._mask[:, : inputs.mask.shape[1]] = inputs.mask  # type: ignore[union-attr]
+        return self.output_type(logits=self.replay())
+
+
+class Steps:
+    def __init__(self, report: Report) -> None:
+        self.report, self.lock = report, threading.Lock()
+        self.release()
+
+    def release(self) -> None:
+        """Free the graphs and the caches."""
+        self._steps: dict[Any, Step | str] = {}  # Or the reason why there is none. The latest used comes last.
+        self._snapshot, self._failures = Snapshot(), 0
+        self._memory: Tensor | None = None
+        self.graphs: graphs.Graphs | None = None
+
+    def check_model(self, model: nn.Module) -> None:
+        """At the start of each request."""
+        if not self._snapshot.is_current():
+            _log.info("dropping the replayed steps of %s: it has changed", self.report.name)
+            self.release()
+
+    def find(self, model: Any, inputs: Inputs, cache: Any, length: int) -> Step:
+        """One with room for `length` tokens. The contents of any other step's cache may be lost."""
+        if not (inputs.cache_name and inputs.is_plain):
+            raise NotReplayableError("its step takes something other than tensors, constants and a cache")
+        capacity = capacity_for(length)
+        key = (inputs.kind, caches.kind_of(cache), capacity, _modes())
+        found = self._steps.pop(key, None)
+        if found is None and self._failures >= ATTEMPTS:
+            found = next(reason for reason in reversed(self._steps.values()) if isinstance(reason, str))
+        if found is None:
+            _log.info("recording a step of %s, for a cache of %d tokens", self.report.name, capacity)
+            try:
+                with torch.inference_mode(False), torch.no_grad():
+                    found, self._failures = self._make(model, inputs, cache, capacity), 0
+            except torch.OutOfMemoryError:
+                self.release()
+                raise NotReplayableError("there was no memory for its cache or its graph") from None
+            except Exception as error:  # If the call is at fault, the ordinary path raises the error that users know.
+                found = str(error) if isinstance(error, NotReplayableError) else f"recording its step raised {error!r}"
+                self._failures += 1
+        self._steps = dict([*self._steps.items(), (key, found)][-GRAPHS:])
+        if isinstance(found, str):
+            raise NotReplayableError(found)
+        return found
+
+    def _make(self, model: Any, inputs: Inputs, cache: Any, capacity: int) -> Step:
+        self._snapshot.add(model)
+        if any(_has_hooks(module) for module in model.modules()) or any(pytorch.GLOBAL_HOOKS):
+            raise NotReplayableError("it has a hook, which a replay wouldn't call")
+        device, size = caches.growing_layers(cache)[0].keys.device, caches.bytes_for(cache, capacity)
+        if self._memory is None or len(self._memory) < size:  # The graphs so far have the old addresses.
+            self._steps, self._memory = {}, None
+            self._memory = torch.empty(size, dtype=torch.uint8, device=device)
+        self.graphs = self.graphs or graphs.Graphs(device)
+        step = Step(inputs, twin := caches.Twin(cache, capacity, self._memory))
+        before = [tensor.clone() for tensor in twin.states]
+
+        def forward() -> Tensor:
+            outputs = pytorch.plain_call(model, **step.arguments, return_dict=True)
+            step.output_type = type(outputs)
+            return outputs.logits
+
+        recording = record(forward, step.given, self._snapshot, device)
+        twin.check_step()
+        attention.simplify(recording.graph.graph)
+        run, step.record = Backend(self.report).rewrite(recording.graph)
+        for state, saved in zip(twin.states, before):
+            state.copy_(saved)
+        # An extension's kernel can write a tensor with nothing in PyTorch seeing it.
+        difference = (run(*recording.inputs) - recording.result).float().nan_to_num(0).norm()
+        if not difference <= recording.result.float().nan_to_num(0, 0, 0).norm() / 4:
+            raise NotReplayableError("its step does something that PyTorch doesn't see")
+        operands = recording.inputs
+
+        def advance() -> Tensor:
+            logits = run(*operands)
+            twin.length.add_(1)
+            return logits
+
+        step.replay, step.operands = self.graphs.capture(advance), operands
+        return step
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    """transformers leaves its own behind once it has been asked for hidden states. They do nothing unless it is."""
+    hooks = (hook for table in pytorch.hook_tables(module)[:2] for hook in table.values())
+    return any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def _modes() -> tuple[Any, ...]:
+    """PyTorch's settings that choose among kernels."""
+    cuda = torch.backends.cuda
+    attentions = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    return (
+        *attentions,
+        cuda.matmul.fp32_precision,
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_default_dtype(),
+    )
