@@ -30,11 +30,21 @@ def test_an_example_runs_the_kernels_that_it_claims(name, expected, kernels, cap
     assert "is within" in capsys.readouterr().out
 
 
-def test_patching_a_saved_model(kernels, capsys, tmp_path):
+@pytest.fixture
+def saved(tmp_path):
     words = Tokenizer(WordLevel({str(number): number for number in range(96)}, unk_token="3"))
     words.pre_tokenizer = Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     language_model("llama").save_pretrained(tmp_path)
-    runpy.run_path(str(EXAMPLES / "patch_model.py"))["main"](tmp_path)
+    return tmp_path
+
+
+def test_generating_with_a_saved_model(kernels, capsys, saved):
+    runpy.run_path(str(EXAMPLES / "generate.py"))["main"](saved, tokens=4)
+    assert "6 steps were replayed" in capsys.readouterr().out and kernels
+
+
+def test_patching_a_saved_model(kernels, capsys, saved):
+    runpy.run_path(str(EXAMPLES / "patch_model.py"))["main"](saved)
     printed = capsys.readouterr().out
     assert "silu mul (activations.py" in printed and "No kernel" not in printed and kernels
