@@ -1,3 +1,4 @@
+import logging
 from dataclasses import replace
 
 import pytest
@@ -43,3 +44,15 @@ def kernels(request, monkeypatch):
     yield support.LAUNCHES
     for plans in used:
         plans.recent = ()
+
+
+@pytest.fixture
+def log():
+    lines, logger = [], logging.getLogger("fusechain")
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield lines
+    logger.removeHandler(handler)
+    logger.setLevel(logging.NOTSET)

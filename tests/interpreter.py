@@ -146,7 +146,7 @@ def _device_assert(condition, message, mask):
 
 def _reduce(original):
     def reduce(self, operands):
-        quick = {device.maximum: np.max, device.minimum: np.min}.get(self.combine_fn)
+        quick = {id(device.maximum): np.max, id(device.minimum): np.min}.get(id(self.combine_fn))
         return self.min_max(operands[0], val_reduce_op=quick) if quick else original(self, operands)
 
     return reduce
@@ -155,8 +155,11 @@ def _reduce(original):
 class Graphs:
     """In place of CUDA graphs. Like those, a replay runs the recorded step and none of the model's Python."""
 
-    def __init__(self, device):
+    def release(self):
         pass
+
+    def request(self, device):
+        return contextlib.nullcontext()
 
     def capture(self, function):
         result = function()

@@ -56,6 +56,21 @@ def test_a_model_is_measured_in_stages_and_a_failure_spares_the_others(tmp_path)
     assert tables.render(report).count(good.name) == len(tables.MODEL_TABLES) - 1
 
 
+def test_the_sizes_of_a_generation_share_processes():
+    found = {case.name: case for case in generation.CASES}
+    settings = Settings(frozenset(["eager", "liger", "compile"]), frozenset(), 16, 600)
+    batches = list(runner._batches([case.row() for case in generation.CASES], found, settings))
+    assert [len(batch) for batch in batches] == [6, 3, 12, 3]
+    assert len({(row.name, name) for batch in batches for rows, name in batch for row in rows}) == 4 * len(found)
+
+    small = [replace(case.shrunk(), size=(batch, 4, 2)) for batch, case in zip((1, 2), generation.CASES)]
+    report = Report({"GPU": "mock"}, [], models=[case.row() for case in small])
+    settings = Settings(frozenset(["eager"]), frozenset(["host", "first-call"]), 16, 600, gpu=mock_profiled_gpu)
+    runner.run(report, {case.name: case for case in small}, settings, lambda: None)
+    assert all(row.valid("wall_ms").keys() == {OURS, "eager"} for row in report.models)
+    assert [list(row.valid("first_call_s")) for row in report.models] == [[OURS], []]
+
+
 def test_overlapping_kernels_are_counted_once():
     intervals = [("norm_kernel", 8, 14), ("nvjet", 0, 10), ("nvjet", 12, 30), ("norm_kernel", 40, 42)]
     assert timeline.summarise(intervals, 2) == [("nvjet", True, 1, 13), ("norm_kernel", False, 1, 3)]

@@ -1,19 +1,23 @@
 """A patched model's `generate()` replays its step, and gives what the unpatched model gives."""
 
+import collections
+import contextvars
 import copy
 import gc
 import random
 import threading
 import weakref
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from models import DECODER, language_model, ready
 from support import BF16, DEVICE, FP32, eager, needs_gpu, randn
 
 import fusechain as fc
-from fusechain.patching.replay import REPLAYED, graphs, loop, steps
+from fusechain.patching.replay import caches, graphs, loop, steps, steps_of
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -85,7 +89,7 @@ def test_the_launches_of_a_layer_beside_attention(kernels, kind, batch, launches
         def counting(self, function, stock=stock, capture=capture):
             before = len(kernels)
             function()
-            stock.append(len(kernels) - before)
+            stock.append(sum(not kernel.name.startswith(("attention", "join_splits")) for kernel in kernels[before:]))
             return capture(self, function)
 
         with pytest.MonkeyPatch.context() as patch:
@@ -161,25 +165,29 @@ def test_the_cache_grows_in_steps_and_graphs_are_reused_and_bounded(monkeypatch)
     same(model, report, prompt(1, 14), new=21)
     for batch, length in [(1, 3), (1, 7), (2, 4), (1, 5)]:
         same(model, report, prompt(batch, length), new=3)
-    made = [step.twin.capacity for step in REPLAYED[model]._steps.values()]
+    made = [step.static.capacity for step in steps_of(model)._steps.values()]
     assert made == [16, 16]
 
 
 def test_a_high_limit_costs_a_short_answer_no_memory():
     model, report = patched()
     same(model, report, prompt(1), new=32768, stopping_criteria=[lambda ids, _: ids[:, 0] * 0 + ids.shape[1] > 6])
-    assert [step.twin.capacity for step in REPLAYED[model]._steps.values()] == [32]
+    assert [step.static.capacity for step in steps_of(model)._steps.values()] == [32]
 
 
 GAIN = 1.0
 
 
 def scaled_forward(self, x):
-    return type(self).forward(self, x) * GAIN
+    return type(self).forward(self, x) * GAIN * len(self.counted)
 
 
 def mlp_of(model):
     return model.model.layers[0].mlp
+
+
+def doubled(attention):
+    return lambda a, b, *args, **kwargs: attention(a, b * 2, *args, **kwargs)
 
 
 CHANGES = {
@@ -190,6 +198,17 @@ CHANGES = {
     "a number": lambda model, patch: setattr(model.model.norm, "variance_epsilon", 1.0),
     "the config": lambda model, patch: setattr(model.config, "_attn_implementation", "eager"),
     "a method": lambda model, patch: patch.setattr(type(mlp_of(model)), "forward", lambda self, x: x * 3),
+    "a class": lambda model, patch: setattr(mlp_of(model).act_fn, "__class__", torch.nn.Sigmoid),
+    "one of PyTorch's methods": lambda model, patch: patch.setattr(
+        torch.nn.Linear, "forward", lambda self, x: x @ self.weight.T * 2
+    ),
+    "one of PyTorch's functions": lambda model, patch: patch.setattr(
+        F, "scaled_dot_product_attention", doubled(F.scaled_dot_product_attention)
+    ),
+    "a registered attention": lambda model, patch: patch.setitem(
+        transformers.AttentionInterface._global_mapping, "sdpa", doubled(transformers.AttentionInterface()["sdpa"])
+    ),
+    "a buffer's size": lambda model, patch: setattr(mlp_of(model), "counted", torch.ones(9, device=DEVICE)),
     "a global": lambda model, patch: patch.setitem(globals(), "GAIN", 9.0),
 }
 
@@ -198,15 +217,20 @@ CHANGES = {
 def test_a_change_between_calls_takes_effect(monkeypatch, name):
     (model, report), inputs = patched(), prompt(1)
     mlp_of(model).forward = scaled_forward.__get__(mlp_of(model))
+    mlp_of(model).register_buffer("counted", torch.ones(1, device=DEVICE))
     same(model, report, inputs, new=2)
     CHANGES[name](model, monkeypatch)
     same(model, report, inputs, new=2)
 
 
-def test_a_hook_is_called_while_it_is_there():
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_hook_is_called_while_it_is_there(is_global):
     (model, report), inputs = patched(), prompt(1)
     same(model, report, inputs, new=2)
-    with mlp_of(model).register_forward_hook(lambda module, args, y: y * 9):
+    register = (
+        torch.nn.modules.module.register_module_forward_hook if is_global else mlp_of(model).register_forward_hook
+    )
+    with register(lambda module, args, y: y * 9 if module is mlp_of(model) else y):
         same(model, report, inputs, new=2, replays=0)
     same(model, report, inputs, new=2)
     assert "it has a hook" in str(report)
@@ -346,14 +370,17 @@ def test_inference_mode_copies_and_unpatching():
         same(model, report, inputs, new=2)
     same(model, report, inputs, new=2)
     copy.deepcopy(model).generate(**inputs, max_new_tokens=2)
-    memory = weakref.ref(REPLAYED[model]._memory)
+    memory = weakref.ref(steps_of(model)._memory)
     fc.unpatch(model)
     model.generate(**inputs, max_new_tokens=2)
     assert report.replayed == 2 and memory() is None
 
 
-def test_a_dropped_model_is_freed():
+@pytest.mark.parametrize("holds_itself", [False, True])
+def test_a_dropped_model_is_freed(holds_itself):
     model, _ = patched()
+    if holds_itself:
+        model.forward = model.forward
     model.generate(**prompt(1), max_new_tokens=2)
     weight = weakref.ref(model.lm_head.weight)
     del model
@@ -426,3 +453,100 @@ def test_if_transformers_moves_its_loop_the_blocks_are_still_fused(monkeypatch):
         model, report = patched()
     same(model, report, prompt(), new=2, replays=0)
     assert report.fused
+
+
+def test_a_window_that_is_counted_back_from_the_end_of_the_keys():
+    sizes = {"vocab_size": 96, "hidden_size": 32, "num_layers": 2, "num_heads": 2, "max_position_embeddings": 64}
+    config = transformers.GPTNeoConfig(attention_types=[[["global", "local"], 1]], window_size=16, **sizes)
+    model = ready(transformers.GPTNeoForCausalLM(config), FP32)
+    report = fc.patch(model)
+    same(model, report, prompt(1), eos_token_id=None)
+    same(model, report, prompt(1, 15), replays=0, eos_token_id=None)
+    assert "its window of attention" in str(report)
+
+
+def test_a_window_that_only_the_cache_keeps():
+    model, report = patched(sliding_window=8)
+    same(model, report, prompt(1), new=6, replays=0)
+    assert "its window of attention" in str(report)
+
+
+def test_a_step_that_reads_the_length_of_its_keys():
+    model, report = patched()
+
+    def attention(module, query, key, *args, **kwargs):
+        return sdpa(module, query * key.shape[2], key, *args, **kwargs)
+
+    sdpa = transformers.AttentionInterface()["sdpa"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", attention)
+        for _ in range(2):
+            same(model, report, prompt(1), replays=0)
+    assert report.not_replayed == {"its step gives another result from a graph with a static cache": 2}
+
+
+def test_no_step_starts_past_a_table_of_positions():
+    model, report = patched("gpt2", n_positions=10)
+    same(model, report, prompt(1, 8), new=50, stopping_criteria=[lambda ids, _: ids[:, 0] * 0 + ids.shape[1] > 10])
+
+
+def test_without_memory_for_a_copy_the_cache_keeps_the_buffer(monkeypatch):
+    def failing(cache):
+        raise torch.OutOfMemoryError
+
+    model, report = patched()
+    monkeypatch.setattr(caches, "own_contents", failing)
+    ours, theirs = same(model, report, prompt(1))
+    same(model, report, prompt(1))
+    torch.testing.assert_close(cached(ours.past_key_values), cached(theirs.past_key_values), rtol=1e-4, atol=1e-5)
+
+
+class Slotted:
+    __slots__ = ("gain",)
+
+
+HOLDERS = {
+    "array": (lambda: np.ones(1), lambda held: held[0], lambda held: held.fill(9)),
+    "deque": (lambda: collections.deque([1.0], 1), lambda held: held[0], lambda held: held.append(9.0)),
+    "slots": (Slotted, lambda held: getattr(held, "gain", 1.0), lambda held: setattr(held, "gain", 9.0)),
+    "context": (lambda: contextvars.ContextVar("gain"), lambda held: held.get(1.0), lambda held: held.set(9.0)),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_state_that_is_in_no_dict_or_list(name):
+    (model, report), inputs, (make, read, change) = patched(), prompt(1), HOLDERS[name]
+    mlp = mlp_of(model)
+    mlp.held, mlp.forward = make(), (lambda self, x: x * read(self.held)).__get__(mlp)
+    same(model, report, inputs, new=2)
+    change(mlp.held)
+    same(model, report, inputs, new=2)
+
+
+def test_a_logits_processor_may_read_copy_and_change_the_callers_cache():
+    (model, report), inputs, found = patched(), prompt(1), []
+    for run in (model.generate, lambda **kwargs: eager(model.generate, **kwargs)):
+        cache, seen = transformers.DynamicCache(config=model.config), []
+
+        def meddle(ids, scores, cache=cache, seen=seen):
+            if ids.shape[1] == 7:
+                seen.append(cached(copy.deepcopy(cache)))
+            if ids.shape[1] == 8:
+                cache.layers[0].values = cache.layers[0].values * 9
+            return scores
+
+        logits = run(**inputs, max_new_tokens=6, past_key_values=cache, logits_processor=[meddle], **WHOLE).logits
+        found.append([logits, seen, cached(cache)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+    assert report.replayed == 5
+
+
+def test_a_request_moves_its_cache_once_and_a_new_batch_size_traces_nothing(monkeypatch, log):
+    (model, report), loads, load = patched(), [], caches.StaticCopy.load
+    monkeypatch.setattr(caches.StaticCopy, "load", lambda *args: loads.append(load(*args)))
+    for length in (5, 6):
+        model.generate(**prompt(2, length), max_new_tokens=4, return_dict_in_generate=True)
+    model.generate(**prompt(3), max_new_tokens=1)
+    log.clear()
+    model.generate(**prompt(3), max_new_tokens=4)
+    assert len(loads) == 3 and report.replayed == 9 and [line.split()[0] for line in log] == ["recording"]

@@ -149,3 +149,37 @@ def test_a_patched_block_takes_in_its_products_when_it_decodes(kernels, shape, i
     with torch.no_grad():
         torch.testing.assert_close(patched(x), model(x))
     assert any("linear" in entry.operations for entry in report.fused) == is_thin and len(kernels) == 2
+
+
+@pytest.mark.parametrize("batch", [2, 16])
+def test_a_batch_that_a_view_spells_out_keeps_its_product_thin(kernels, batch):
+    check_product(
+        lambda x, w: F.linear(x, w).view(batch, 1, -1, 4).relu(), randn(batch, 1, 32), weight(64, 32), launches=1
+    )
+    assert "tl.dot" in kernels[0].source
+
+
+def reads_then_adds(h, x, w):
+    y = h * 2
+    h.add_(F.linear(x, w))
+    return y
+
+
+def adds_then_doubles(h, x, w):
+    y = F.linear(x, w) + h
+    h.mul_(2)
+    return y
+
+
+@pytest.mark.parametrize("function", [reads_then_adds, adds_then_doubles])
+@pytest.mark.parametrize(("rows", "launches"), [(1, 2), (3, 2), (20, 1)])
+def test_a_tensor_that_is_read_and_changed_in_place_at_any_count_of_rows(function, rows, launches):
+    check_product(function, randn(rows, 48), randn(rows, 32), weight(48, 32), launches=launches)
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(2, FP32), (4, BF16), (1, BF16)])
+@pytest.mark.parametrize("outputs", [4096, 32768])
+def test_products_fit_a_small_gpus_shared_memory(count, dtype, outputs):
+    x, *weights = (torch.empty(rows, 4096, dtype=dtype, device="meta") for rows in (4, *[outputs] * count))
+    (kernel,) = fc.explain(lambda x, *ws: sum(F.linear(x, w).relu() for w in ws), x, *weights).compile("sm_89")
+    assert kernel.metadata.shared <= 99 * 1024

@@ -1,11 +1,9 @@
 """Each stage of the compiler can be seen, and the log says why work is done again."""
 
 import dataclasses
-import logging
 import re
 from pathlib import Path
 
-import pytest
 import torch
 from models import Block, residual, rows
 from support import BF16, randn
@@ -36,18 +34,6 @@ def test_look_ups_cats_and_clusters_print():
     x, table, positions = randn(3, 65536), randn(9, 32768), torch.arange(3)
     found = fc.explain(lambda x, t, p: fc.rms_norm(x * torch.cat([t[p], -t[p]], -1)), x, table, positions)
     assert "gather(t, " in found.stages and "cat(" in found.stages and "t[" in found.stages
-
-
-@pytest.fixture
-def log():
-    lines, logger = [], logging.getLogger("fusechain")
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    yield lines
-    logger.removeHandler(handler)
-    logger.setLevel(logging.NOTSET)
 
 
 def test_the_log_says_why_a_function_is_traced_again(kernels, log):

@@ -55,6 +55,8 @@ def field_names(kind: Any) -> tuple[str, ...] | None:
 def branch(value: Any) -> Branch | None:
     """None for a leaf. A user's subclass of a container, unless it is a record, is rebuilt as the plain container."""
     kind = type(value)
+    if kind in (torch.Tensor, int, bool, type(None)):
+        return None
     if kind in (torch.Size, Shape):
         return Branch(Shape, range(len(value)), list(value))
     if (fields := field_names(kind)) is not None:

@@ -27,7 +27,7 @@ class Parameter:
     name: str
     type: str
     divisor: int  # Of a pointer in bytes, or of an int.
-    argument: Node | Expr
+    argument: Node | Expr | None = None  # None in a kernel that no chain made.
 
 
 @dataclass(frozen=True)

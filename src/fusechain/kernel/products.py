@@ -54,7 +54,10 @@ class Products:
             return self._store(product, *product.operands)
         self.rows[product] = rows
         # Each program computes the input again for itself. That pays for one row, but not for several.
-        self._store(*[x] * (rows > 1 or not self._is_plain(x)), *[weight] * (not self._is_plain(weight)))
+        if rows > 1 or not self._is_plain(x):
+            self._store(x)
+        if not self._is_plain(weight):
+            self._store(weight)
         if last := self._last_carried(product):
             self._store(last)
 
@@ -81,18 +84,25 @@ class Products:
 
         return all(node in self.stored or is_plain(node) for node in self._computed(operand))
 
+    def _is_overwritten_too_soon(self, product: Product) -> bool:
+        """Whether other programs of the product's launch would still read a tensor that the chain changes in place."""
+        written = set(self._chain.written)
+        for store in self._chain.stores:
+            if (written & set(self._computed(store.value))) - set(topological([store.target])):
+                return True
+        return not written.isdisjoint(self._computed(product))
+
     def _last_carried(self, product: Product) -> Node | None:
         """The value at which the product's kernel must end, or None if it can carry all that follows.
 
         A program has only a few of the product's columns, so it can't reduce, broadcast or multiply them. The kernel
         ends at the last value through which all the product's uses pass, and which takes no more bytes than it does.
         """
-        if not set(self._chain.written).isdisjoint(self._computed(product)):  # Other programs still read those.
+        if self._is_overwritten_too_soon(product):
             return product
         last: Node = product
-        pending: dict[Node, int] = {
-            product: len(self._users[product])
-        }  # Each value made from it, with its uses that are yet to come.
+        # Each value made from it, with its uses that are yet to come.
+        pending: dict[Node, int] = {product: len(self._users[product])}
         for node in self._nodes[self._nodes.index(product) + 1 :]:
             others = [operand for operand in node.operands if operand not in pending]
             if len(others) == len(node.operands):

@@ -26,10 +26,14 @@ from .watching import WATCHER
 
 UNROLLED = 4  # The most different chains that one line of a model may start. More come from a loop over sizes.
 
+Subgraphs = dict[Any, Subgraph | str]  # Equal groups share one, or the reason why there is none.
+
 
 class Backend:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, *, is_one_step: bool = False) -> None:
+        """If `is_one_step`, all its graphs are of the same step, at other sizes, and they share their subgraphs."""
         self.report = report
+        self._shared: Subgraphs | None = {} if is_one_step else None
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         forward, record = self.rewrite(module)
@@ -41,13 +45,13 @@ class Backend:
         return run
 
     def rewrite(self, module: fx.GraphModule) -> tuple[Callable[..., Any], Record]:
-        forward = _fused(module, record := Record())
+        forward = _fused(module, record := Record(), self._shared)
         self.report.records.append(record)
         return forward, record
 
 
-def _fused(module: fx.GraphModule, record: Record) -> Callable[..., Any]:
-    rewritten, watcher = _Rewriter(module, record).rewritten(), WATCHER.get
+def _fused(module: fx.GraphModule, record: Record, shared: Subgraphs | None = None) -> Callable[..., Any]:
+    rewritten, watcher = _Rewriter(module, record, shared).rewritten(), WATCHER.get
     forward = _leaving_modes(rewritten)
     return lambda *args: _Watched(rewritten).run(*args) if watcher() else forward(*args)
 
@@ -96,7 +100,7 @@ def compile_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[.
 
 
 class _Rewriter:
-    def __init__(self, module: fx.GraphModule, record: Record) -> None:
+    def __init__(self, module: fx.GraphModule, record: Record, shared: Subgraphs | None) -> None:
         self.module, self.record = module, record
         tidying.name_sizes(module.graph)
         tidying.bind_replaced(module.graph)
@@ -107,7 +111,7 @@ class _Rewriter:
         tidying.pin_views(self.operations)
         self.visible = tidying.visible_storages(self.operations)
         self.tokens = set(_token_sizes(module.graph))
-        self._subgraphs: dict[Any, Subgraph | str] = {}  # Equal groups share one, or the reason why there is none.
+        self._subgraphs, self._describe = ({}, _describe) if shared is None else (shared, _describe_any_size)
         self.fused: dict[Group, tuple[Source, Subgraph]] = {}
         self.refused: dict[Group, str] = {}
         while True:
@@ -125,7 +129,7 @@ class _Rewriter:
     def _choose(self, groups: list[Group]) -> None:
         self.fused, self.refused = {}, {}
         sources = {group: Source(group, self.operations, self.visible) for group in groups}
-        keys = {group: (s.text, repr([s.arguments(_describe), s.private])) for group, s in sources.items()}
+        keys = {group: (s.text, repr([s.arguments(self._describe), s.private])) for group, s in sources.items()}
         starts = Counter(start for start, _ in {(_start(group), key) for group, key in keys.items()})
         for group, source in sources.items():
             reason = self._objection(group)
@@ -226,6 +230,10 @@ def _start(group: Group) -> tuple[str, ...]:
 
 def _describe(node: fx.Node) -> Any:
     return [(x.dtype, x.device, x.shape, x.stride(), x.requires_grad) for x in tensors_in(value_of(node))]
+
+
+def _describe_any_size(node: fx.Node) -> Any:
+    return [(x.dtype, x.shape[-1:], [size == 1 for size in x.shape]) for x in tensors_in(value_of(node))]
 
 
 def _token_sizes(graph: fx.Graph) -> Iterator[Any]:

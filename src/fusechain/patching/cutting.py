@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, fx
 
@@ -75,12 +76,14 @@ def groups(operations: Mapping[fx.Node, Operation], when: Mapping[fx.Node, Slot]
         return frozenset([node] if isinstance(value_of(node), Tensor | tuple) else [])
 
     members: dict[tuple[Slot, fx.Node], list[fx.Node]] = {}  # For a slot and a tensor, the rows that touch it then.
+    touched: dict[int, set[Any]] = {}  # The other way round, for each such list.
     for node, operation in operations.items():
         if operation.role is Role.ROW:
             keys = [(when[node], x) for other in (node, *node.all_input_nodes) for x in sources(other)]
             joined = {id(rows): rows for key in keys if (rows := members.get(key))}
             rows = [*(row for part in joined.values() for row in part), node]
-            members |= {key: rows for key, part in members.items() if id(part) in joined} | dict.fromkeys(keys, rows)
+            touched[id(rows)] = {*keys, *(key for part in joined for key in touched.pop(part))}
+            members |= dict.fromkeys(touched[id(rows)], rows)
     order = {node: position for position, node in enumerate(operations)}.__getitem__
 
     def group(rows: list[fx.Node]) -> Group:
@@ -104,7 +107,8 @@ def groups(operations: Mapping[fx.Node, Operation], when: Mapping[fx.Node, Slot]
         rows = sorted(rows, key=order)
         return Group(tuple(rows), tuple(nodes), tuple(inputs), tuple(filter(escapes, rows)))
 
-    return [group(rows) for rows in {id(rows): rows for rows in members.values()}.values()]
+    found = map(group, {id(rows): rows for rows in members.values()}.values())
+    return sorted(found, key=lambda each: order(each.rows[0]))
 
 
 def _tuples(node: fx.Node) -> list[fx.Node]:

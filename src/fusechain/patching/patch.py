@@ -51,7 +51,7 @@ def patch(model: nn.Module) -> Report:
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`, for the model and any part of it."""
     for module in model.modules():
-        replay.REPLAYED.pop(module, None)
+        replay.detach(module)
         if isinstance(call := pytorch.call_override(module), _Call):
             pytorch.set_call_override(module, None)
             if call.owner.root() is module:
@@ -83,7 +83,7 @@ class Patch:
 
         self.root, self.report = weakref.ref(model), Report(type(model).__name__)
         self.waiting: set[_Call] = set()  # Modules to capture that haven't run yet.
-        self.has_run_block, self.redefinitions = False, 0
+        self.has_run_block, self.redefinitions, self.replays = False, 0, replay.Replays()
         modules = functools.partial(_modules, self.root)
         backend = Backend(self.report)
         for device in {parameter.device for parameter in model.parameters()}:
@@ -101,7 +101,7 @@ class Patch:
         units = dict(self._units(model, is_block=False))
         in_blocks = sum(_parameters(module) for module, is_block in units.items() if is_block)
         for module in model.modules():
-            replay.attach(module, self.report)
+            replay.attach(module, self.report, self.replays)
             current = pytorch.call_override(module)
             if isinstance(current, _Call) and current.owner is not self:
                 pytorch.set_call_override(module, None)

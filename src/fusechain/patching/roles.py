@@ -20,7 +20,7 @@ from ..graph.nodes import Expand, Gather, Product, Reduction
 from ..graph.tree import leaves, map_leaves, tensors_in
 from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
-from ..kernel.schedule.tuning import H100
+from ..kernel.launch import driver
 from ..steps import DECOMPOSITIONS
 from ..tracing.arguments import PLAIN, Arguments, example_value
 from ..tracing.proxy import Proxy, Unreadable
@@ -151,7 +151,8 @@ def _is_for_one_token(node: fx.Node) -> bool:
     rows = result.shape[:-1]
     is_recorded = type(result) in PLAIN
     is_decoding = len(rows) > 1 and isinstance(rows[-1], int) and rows[-1] == 1
-    return (is_recorded or is_decoding) and math.prod(map(example_value, rows)) <= H100.plain.thin_rows
+    most = driver.target_or_h100(result.device).tuning.plain.thin_rows
+    return (is_recorded or is_decoding) and math.prod(map(example_value, rows)) <= most
 
 
 def _is_number(value: Any) -> bool:

@@ -23,6 +23,7 @@ from ..runtime.fuse import Fused, caller
 from ..runtime.plan import build_for
 from ..runtime.routes import Prepared, differentiable, launches_of
 from ..runtime.runner import Runner
+from ..steps.registry import varargs
 from ..steps.views import static_axis
 from ..tracing.arguments import example_value
 from ..tracing.trace import Trace, trace
@@ -65,6 +66,9 @@ class Source:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if operations[node].updates:  # Later readers take this node for the tensor, so a copy can stand in.
                 args = (graph.call_method("clone", args[:1]), *args[1:])
+            if _keeps_batch(node):  # Spelled out, each batch size would need a function of its own.
+                batch, (_, *rest) = graph.call_method("size", (args[0], 0)), varargs(args[1:])
+                args = (args[0], batch, *rest)
             result = graph.create_node(node.op, node.target, args, kwargs)
             values[node] = args[0] if operations[node].updates else result
         graph.output(tuple(values[node] for node in group.outputs))
@@ -132,6 +136,14 @@ class Subgraph(Fused):
             if target:
                 for kernel in built.kernels:
                     driver.start(kernel, target, device)
+
+
+def _keeps_batch(node: fx.Node) -> bool:
+    """Whether it reshapes a tensor, and gives its first size again as a number."""
+    if node.op != "call_method" or node.target not in ("view", "reshape") or not (wanted := varargs(node.args[1:])):
+        return False
+    own = value_of(node.all_input_nodes[0]).shape[:1]
+    return isinstance(wanted[0], int) and wanted[0] > 1 and list(map(symbol_of, own)) == [wanted[0]]
 
 
 def _lies_alike(node: Node, fake: Tensor, traced: Trace) -> bool:

@@ -224,7 +224,7 @@ class PlanWriter:
                 code.add(f"{code.constant(_linear)}({', '.join(operands)})")
                 continue
             kernel, loaded = next(loads)
-            given = [parameter.argument for parameter in kernel.parameters]
+            given: list[Any] = [parameter.argument for parameter in kernel.parameters]
             texts = [self.pointer(item) if isinstance(item, Node) else source(item) for item in given]
             leading = [repr(x) if x is None or type(x) is bool else code.constant(x, "handle") for x in loaded.leading]
             grid = source(expr.ceil_divide(kernel.programs, kernel.cluster))
@@ -246,7 +246,10 @@ def _linear(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torc
     """With `out=`, autocast leaves it alone."""
     rows = math.prod(x.shape[:-1])
     x, out = x.reshape(rows, x.shape[-1]), out.view(rows, out.shape[-1])
-    torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+    if bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)
 
 
 def check_operands(chain: Chain, operands: Sequence[Input]) -> None:

@@ -56,5 +56,5 @@ def _matmul(input: Node, other: Any = None, *, mat2: Any = None) -> Node:
 @decomposes("addmm", kind="product")
 def _addmm(input: Node, mat1: Node, mat2: Node, *, beta: Any = 1, alpha: Any = 1) -> Node:
     if (beta, alpha) != (1, 1) or input.ndim != 1 or mat2.ndim != 2:
-        raise UnsupportedError("addmm with beta, alpha, or anything but a row to add")
+        raise UnsupportedError("addmm with beta, alpha, or anything but a row to add (write c + x @ w)")
     return _linear(mat1, permute(mat2, (1, 0)), input)

@@ -107,6 +107,9 @@ def _fit(old: Shape, wanted: Shape) -> Shape:
     def is_exact() -> bool:
         return expr.divide(*totals()) is not None if -1 in new else expr.cancel(*totals()) in ((1, 1), (0, 0))
 
+    def is_open() -> bool:
+        return -1 in new or not is_exact()
+
     if not is_exact():
         known.pin_widths(old)
     # A plain int may be leading sizes that the function has read. Put them back, or they would become static.
@@ -116,7 +119,7 @@ def _fit(old: Shape, wanted: Shape) -> Shape:
         for start, stop in itertools.combinations(range(len(old) + 1), 2):
             run = known.resolve(expr.product(*old[start:stop]))
             aligned = known.hint(expr.product(*old[stop:])) == expr.product(*hints[axis + 1 :])
-            if aligned and size == known.hint(run) and spare >= set(expr.factors(run)[1]) > set() and not is_exact():
+            if aligned and size == known.hint(run) and spare >= set(expr.factors(run)[1]) > set() and is_open():
                 known.read(run)
                 new[axis] = run
                 break

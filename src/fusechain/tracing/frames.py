@@ -28,9 +28,9 @@ def user_line() -> str:
 def assigned_variable() -> str:
     """The variable that gets the result of the running operation, also through a `return`. It may be empty."""
     for frame in _frames_outside("torch.", __name__, "fusechain.tracing.torch_mode."):
-        following = _next_instruction(frame.f_code, frame.f_lasti)
         if frame.f_globals.get("__name__") in ("captured", "fusechain.tracing.trace", "fusechain.runtime.destinations"):
             break
+        following = _next_instruction(frame.f_code, frame.f_lasti)
         if following.opname != "RETURN_VALUE":
             name = following.argval[0] if isinstance(following.argval, tuple) else following.argval
             return name if following.opname.startswith(("STORE_FAST", "STORE_DEREF")) else ""

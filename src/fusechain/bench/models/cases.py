@@ -44,7 +44,8 @@ class ModelCase:
     size: Size
     checked: Callable[..., Step] | None = None  # The step whose results are compared, if not the one that is timed.
     weight_bytes: int = 0
-    gigabytes: float = 2  # Of the GPU's memory, for each contender.
+    gigabytes: float = 2  # Of the GPU's memory, that each contender holds.
+    is_heavy: bool = False  # A step needs so much more that only one such may run at a time.
 
     @property
     def name(self) -> str:
@@ -66,7 +67,7 @@ class ModelCase:
         return [OURS, *(name for name in others if name in rivals)]
 
     def build(self, device: str) -> tuple[nn.Module, Step, Step]:
-        """The model, its timed step and its checked one. As after `from_pretrained`, only parameters are in bf16."""
+        """The model and its `steps`. As after `from_pretrained`, only parameters are in bf16."""
         torch.manual_seed(0)
         draw, usual = Draw(device, torch.bfloat16), torch.get_default_dtype()
         construct = self.model(self.shape)
@@ -79,11 +80,15 @@ class ModelCase:
         for parameter in model.parameters():
             if parameter.ndim == 1:  # Ones and zeros would hide a contender that leaves them out.
                 parameter.data += draw.near(0, len(parameter)) / 2
+        return model, *self.steps(model, draw)
+
+    def steps(self, model: nn.Module, draw: Draw) -> tuple[Step, Step]:
+        """The one that is timed, and the one that is checked."""
         step = torch.set_grad_enabled(model.training)(self.step(model, draw, *self.size))
-        return model, step, self.checked(model, draw, *self.size) if self.checked else step
+        return step, self.checked(model, draw, *self.size) if self.checked else step
 
 
-def speed_up(contender: str, case: ModelCase) -> Callable[[nn.Module], Any]:
+def speed_up(contender: str, case: ModelCase) -> Callable[[Any], Any]:
     """The function that changes a model in place. Liger's also changes transformers, for the rest of the process."""
     if contender == LIGER:
         patch = load(
@@ -91,7 +96,8 @@ def speed_up(contender: str, case: ModelCase) -> Callable[[nn.Module], Any]:
         )
         return lambda model: patch(cross_entropy=False, fused_linear_cross_entropy=False, model=model)
     if contender == COMPILE and case.kind == GENERATE:  # transformers then compiles the step, with CUDA graphs.
-        return lambda model: setattr(model.generation_config, "cache_implementation", "static")
+        static = {"cache_implementation": "static", "compile_config": load("transformers.CompileConfig")(dynamic=False)}
+        return lambda model: model.generation_config.update(**static)
     return fc.patch if contender == OURS else _compile_blocks if contender == COMPILE else lambda _: None
 
 

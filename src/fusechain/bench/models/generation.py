@@ -14,7 +14,7 @@ from ..inputs import Draw
 from ..peers import load
 from .cases import GENERATE, Constructor, ModelCase, Shape, Step
 
-NEW_TOKENS = 128
+NEW_TOKENS, CHECKED_TOKENS = 128, 4
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,14 @@ def generate(model: Any, draw: Draw, batch: int, prompt: int, new: int, **option
     return lambda: [run()]
 
 
-def logits(model: Any, draw: Draw, *size: int) -> Step:
-    """Of the last step. The tokens are forced, since a near tie may go either way."""
-    run = generate(model, draw, *size, sequence_bias=[[[7], 1e4]], output_logits=True, return_dict_in_generate=True)
+def logits(model: Any, draw: Draw, batch: int, prompt: int, new: int) -> Step:
+    """Of an early step. The tokens are forced, since a near tie may go either way."""
+
+    def is_enough(ids: Tensor, scores: Any) -> Tensor:
+        return torch.full((batch,), ids.shape[1] >= prompt + CHECKED_TOKENS, device=ids.device)
+
+    options = {"sequence_bias": [[[7], 1e4]], "output_logits": True, "return_dict_in_generate": True}
+    run = generate(model, draw, batch, prompt, new, stopping_criteria=[is_enough], **options)
 
     def step() -> Sequence[Tensor]:
         outputs: Any = run()[0]
@@ -76,9 +81,8 @@ def logits(model: Any, draw: Draw, *size: int) -> Step:
 def _case(job: str, shape: Decoder, batch: int, context: int) -> ModelCase:
     case = ModelCase(job, GENERATE, decoder, shape, generate, (batch, context - NEW_TOKENS, NEW_TOKENS), logits)
     cache_bytes = 4 * shape.layers * shape.key_heads * shape.head_size * batch * context
-    return replace(
-        case, weight_bytes=shape.weight_bytes, gigabytes=2 + (1.1 * shape.weight_bytes + 3 * cache_bytes) / 1e9
-    )
+    gigabytes = 1 + shape.weight_bytes / 1e9
+    return replace(case, weight_bytes=shape.weight_bytes, gigabytes=gigabytes, is_heavy=cache_bytes > 4e9)
 
 
 DECODERS = {
@@ -87,4 +91,4 @@ DECODERS = {
     "llama_8b": Decoder(32, 32, 14336, "Llama", 4096, 8, 128, 128_256, is_tied=False),
 }
 # Sizes are the batch x the prompt's tokens x the new ones.
-CASES = [_case(*model, batch, context) for model in DECODERS.items() for batch in (1, 4, 16) for context in (256, 4096)]
+CASES = [_case(*model, batch, context) for model in DECODERS.items() for context in (256, 4096) for batch in (1, 4, 16)]

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..case import COMPILE, EAGER, LIGER, OURS
@@ -15,81 +15,99 @@ from .trial import Trial
 
 TURNS = 3
 CORES_PER_FIRST_CALL, GIGABYTES_PER_JOB = 4, 4
+CACHE_GIGABYTES = 12  # For each model that generates.
 
-Pair = tuple[ModelRow, str]  # A case and a contender.
+Entry = tuple[list[ModelRow], str]  # What one process measures: some sizes of one model, for one contender.
 
 
 def run(report: Report, cases: Mapping[str, ModelCase], settings: Settings, save: Callable[[], None]) -> None:
     rows = [row for row in report.models if not row.skipped]
     # In this order a time limit cuts ours last, and one case's activations aren't all in memory at once.
     order = (OURS, COMPILE, LIGER, EAGER).index
-    for batch in _batches(
-        [(row, name) for row in rows for name in cases[row.name].contenders(settings.rivals)], cases, settings
-    ):
+    for batch in _batches(rows, cases, settings):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-            trials = _Trials(settings, save)
+            trials = _Trials(settings, cases, save)
             try:
-                trials.start(sorted(batch, key=lambda trial: order(trial[1])), cases, Path(caches))
-                trials.run(is_profiled=batch[0][0].kind != GENERATE)
+                trials.start(sorted(batch, key=lambda entry: order(entry[1])), Path(caches))
+                trials.run(is_profiled=batch[0][0][0].kind != GENERATE)
             finally:
                 stop_all(trials.started)
 
 
-def _batches(trials: Sequence[Pair], cases: Mapping[str, ModelCase], settings: Settings) -> list[list[Pair]]:
-    """As many at once as there is memory for. Whole generations aren't mixed with single steps."""
-    batches: list[list[Pair]] = []
-    for row, contender in trials:
-        joined = [*(batches[-1] if batches else ()), (row, contender)]
-        is_mixed = (joined[0][0].kind == GENERATE) != (row.kind == GENERATE)
-        if (
-            not batches
-            or is_mixed
-            or sum(cases[each.name].gigabytes for each, _ in joined) > GIGABYTES_PER_JOB * settings.jobs
-        ):
-            batches.append([])
-        batches[-1].append((row, contender))
-    return batches
+def _batches(rows: Sequence[ModelRow], cases: Mapping[str, ModelCase], settings: Settings) -> Iterator[list[Entry]]:
+    """As many processes at once as there is memory for."""
+    memory = GIGABYTES_PER_JOB * settings.jobs
+    steps = [
+        ([row], name) for row in rows if row.kind != GENERATE for name in cases[row.name].contenders(settings.rivals)
+    ]
+    generations, compilations = list[Entry](), list[Entry]()
+    for job in dict.fromkeys(cases[row.name].job for row in rows if row.kind == GENERATE):
+        sizes = [row for row in rows if row.kind == GENERATE and cases[row.name].job == job]
+        case = cases[sizes[0].name]
+        # Each size compiles for half a minute, so `torch.compile` gets several processes.
+        copies = max(min(len(sizes), int((memory - CACHE_GIGABYTES) / case.gigabytes)), 1)
+        compilations += [(sizes[first::copies], COMPILE) for first in range(copies) if COMPILE in settings.rivals]
+        generations += [(sizes, name) for name in case.contenders(settings.rivals) if name != COMPILE]
+    for entries in (steps, generations, compilations):
+        batch: list[Entry] = []
+        for position, entry in enumerate(entries):
+            batch.append(entry)
+            joined = [*batch, *entries[position + 1 : position + 2]]
+            models = {cases[each[0].name].job for each, _ in joined if each[0].kind == GENERATE}
+            needed = sum(cases[each[0].name].gigabytes for each, _ in joined) + CACHE_GIGABYTES * len(models)
+            if len(joined) == len(batch) or needed > memory:
+                yield batch
+                batch = []
 
 
 class _Trials:
-    def __init__(self, settings: Settings, save: Callable[[], None]) -> None:
-        self.settings, self.save, self.is_cold = settings, save, "first-call" in settings.parts
+    def __init__(self, settings: Settings, cases: Mapping[str, ModelCase], save: Callable[[], None]) -> None:
+        self.settings, self.cases, self.save, self.is_cold = settings, cases, save, "first-call" in settings.parts
         self.started: list[Worker] = []
-        self.alive: dict[Worker, tuple[ModelRow, str]] = {}
+        self.alive: dict[Worker, Entry] = {}
 
-    def start(self, trials: Sequence[Pair], cases: Mapping[str, ModelCase], caches: Path) -> None:
-        for row, contender in trials:
+    def start(self, entries: Sequence[Entry], caches: Path) -> None:
+        for rows, contender in entries:
             cache = caches / str(len(self.started)) if self.is_cold else None
-            self.started.append(worker := Worker(Trial, self.settings, cases[row.name], contender, cache))
-            self.alive[worker] = row, contender
+            cases = [self.cases[row.name] for row in rows]
+            self.started.append(worker := Worker(Trial, self.settings, cases, contender, cache))
+            self.alive[worker] = rows, contender
 
     def run(self, *, is_profiled: bool) -> None:
         jobs, deadline = self.settings.jobs, time.monotonic() + self.settings.time_limit
-        several = max(jobs // 2, 1)
-        self._stage("load", len(self.alive), deadline)
-        self._stage("run_eagerly", several, deadline)
-        self._stage("first_call", max(jobs // CORES_PER_FIRST_CALL, 1) if self.is_cold else several, deadline)
-        self._stage("check", several)
-        if "host" in self.settings.parts:
-            for _ in range(TURNS):
-                self._stage("time", 1)
-        if "gpu" in self.settings.parts and is_profiled:
-            self._stage("start_profiler", several, blame="{}'s profile")
-            self._stage("profile", 1, blame="{}'s profile")
+        several, sizes = max(jobs // 2, 1), range(max(len(rows) for rows, _ in self.alive.values()))
+        self._stage("load", 0, len(self.alive), deadline)
+        for size in sizes:
+            self._stage("run_eagerly", size, several, deadline)
+        for size in sizes:
+            at_once = max(jobs // CORES_PER_FIRST_CALL, 1) if self.is_cold and not size else several
+            self._stage("first_call", size, at_once, deadline)
+            self._stage("check", size, several)
+            for _ in range(TURNS if "host" in self.settings.parts else 0):
+                self._stage("time", size, 1)
+            if "gpu" in self.settings.parts and is_profiled:
+                self._stage("start_profiler", size, several, blame="{}'s profile")
+                self._stage("profile", size, 1, blame="{}'s profile")
 
-    def _stage(self, stage: str, at_once: int, deadline: float | None = None, blame: str = "{}") -> None:
-        waiting, busy = list(self.alive), list[Worker]()
+    def _stage(self, stage: str, size: int, at_once: int, deadline: float | None = None, blame: str = "{}") -> None:
+        waiting, busy = [worker for worker, (rows, _) in self.alive.items() if size < len(rows)], list[Worker]()
+        heavy = {worker for worker in waiting if self.cases[self.alive[worker][0][size].name].is_heavy}
         while waiting or busy:
-            while waiting and len(busy) < at_once:
-                busy.append(waiting.pop(0))
-                busy[-1].submit("run", stage, timeout=deadline - time.monotonic() if deadline else TIMING_LIMIT_S)
+            for worker in list(waiting):
+                if len(busy) < at_once and (worker not in heavy or heavy.isdisjoint(busy)):
+                    waiting.remove(worker)
+                    busy.append(worker)
+                    worker.submit(
+                        "run", stage, size, timeout=deadline - time.monotonic() if deadline else TIMING_LIMIT_S
+                    )
             busy.remove(worker := first_finished(busy))
-            row, contender = self.alive[worker]
+            rows, contender = self.alive[worker]
             try:
-                row.record(contender, worker.result())
+                rows[size].record(contender, worker.result())
             except WorkerLost as error:
-                row.failures[blame.format(contender)] = str(error)
-                progress(f"lost {contender} in {row.name}: {error}")
+                for row in rows[size * (stage != "run_eagerly") :]:
+                    row.failures[blame.format(contender)] = str(error)
+                progress(f"lost {contender} in {rows[size].name}: {error}")
                 del self.alive[worker]
             self.save()
         progress(f"models: {len(self.alive)} processes finished the stage {stage.replace('_', ' ')!r}")

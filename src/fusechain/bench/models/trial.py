@@ -3,64 +3,93 @@
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..case import EAGER, OURS
+import torch
+
+from ..case import EAGER, LIGER, OURS
 from ..compare import relative_error
+from ..inputs import Draw
 from ..measure import Settings
 from ..record import Figures
 from . import timeline
-from .cases import ModelCase, speed_up
+from .cases import GENERATE, ModelCase, Step, speed_up
 
 TURN_S, TURN_STEPS, PROFILED_STEPS = 0.15, 3, 3
-LONG_STEP_S = 0.4
+ENOUGH_S = 1.2  # Once a case's timed steps add up to this, it takes no more turns.
 
 
 class Trial:
+    """Its cases are sizes of the same model."""
+
     def __init__(
-        self, announce: Callable[[str], None], settings: Settings, case: ModelCase, contender: str, cache: Path | None
+        self,
+        announce: Callable[[str], None],
+        settings: Settings,
+        cases: Sequence[ModelCase],
+        contender: str,
+        cache: Path | None,
     ) -> None:
         del os.environ["TORCHINDUCTOR_COMPILE_THREADS"]
         if cache:
             os.environ.update(TRITON_CACHE_DIR=str(cache / "triton"), TORCHINDUCTOR_CACHE_DIR=str(cache / "inductor"))
-        self.case, self.contender, self.is_cold = case, contender, cache is not None
-        self.gpu, self.figures = settings.gpu(), Figures()
-        self.wall_ms: list[float] = []
+        self.cases, self.contender, self.is_cold = cases, contender, cache is not None
+        self.gpu, self.steps = settings.gpu(), list[tuple[Step, Step]]()
+        self.all_figures, self.wall_ms = [Figures() for _ in cases], list[float]()
+        self.expected: list[Sequence[torch.Tensor]] = []
+        # These two see a new length in each step, for which cuDNN would plan anew. So they go without it.
+        self.has_growing_cache = cases[0].kind == GENERATE and contender in (EAGER, LIGER)
+        torch.backends.cuda.enable_cudnn_sdp(not self.has_growing_cache)
 
-    def run(self, stage: str) -> Figures:
+    def run(self, stage: str, index: int) -> Figures:
+        self.index, self.figures = index, self.all_figures[index]
         getattr(self, stage)()
         self.gpu.synchronize()
         self.gpu.release_memory()
         return self.figures
 
+    def step(self) -> Sequence[torch.Tensor]:
+        return self.steps[self.index][0]()
+
+    def checked(self) -> Sequence[torch.Tensor]:
+        return self.steps[self.index][1]()
+
     def load(self) -> None:
-        self.model, self.step, self.checked = self.case.build(self.gpu.device)
-        self.speed_up = speed_up(self.contender, self.case)
+        first, *others = self.cases
+        self.model, step, checked = first.build(self.gpu.device)
+        draw = Draw(self.gpu.device, torch.bfloat16)
+        self.steps = [(step, checked), *(case.steps(self.model, draw) for case in others)]
+        self.speed_up = speed_up(self.contender, first)
 
     def run_eagerly(self) -> None:
         """This also pays for PyTorch's own start-up, such as cuBLAS's and cuDNN's plans."""
-        self.expected = self.checked()
+        self.expected.append(self.checked())
 
     def first_call(self) -> None:
-        start = time.perf_counter()
-        self.report = self.speed_up(self.model)
-        self.step()
-        self.gpu.synchronize()
-        if self.is_cold and self.contender != EAGER:
-            self.figures.first_call_s = time.perf_counter() - start
+        start, self.wall_ms = time.perf_counter(), []
+        if not self.index:
+            self.report = self.speed_up(self.model)
+        if not self.has_growing_cache:
+            self.step()
+            self.gpu.synchronize()
+            if self.is_cold and self.contender != EAGER and not self.index:
+                self.figures.first_call_s = time.perf_counter() - start
 
     def check(self) -> None:
-        self.figures.error = relative_error(self.checked(), self.expected)
-        del self.expected
-        self.figures.peak_mb = self.gpu.peak_bytes(self.step) / 1e6
+        self.figures.error = relative_error(self.checked(), self.expected.pop(0))
+        if self.cases[0].kind != GENERATE:
+            self.figures.peak_mb = self.gpu.peak_bytes(self.step) / 1e6
         if self.contender == OURS:
             self.figures.report = str(self.report)
 
     def time(self) -> None:
-        first = self._timed_step()  # The allocator gets its memory back, which is nothing beside a long step.
-        turn = [first] if first > LONG_STEP_S else []
-        while first <= LONG_STEP_S and (len(turn) < TURN_STEPS or sum(turn) < TURN_S):
+        if sum(self.wall_ms) > 1000 * ENOUGH_S:
+            return
+        first = self._timed_step()  # The allocator gets its memory back, which is nothing beside a whole generation.
+        is_long = self.cases[0].kind == GENERATE
+        turn = [first] if is_long else []
+        while not is_long and (len(turn) < TURN_STEPS or sum(turn) < TURN_S):
             turn.append(self._timed_step())
         self.wall_ms += [1000 * seconds for seconds in turn]
         self.figures.wall_ms = statistics.median(self.wall_ms)

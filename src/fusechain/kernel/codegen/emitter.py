@@ -221,7 +221,7 @@ class Emitter:
             extent, stride = self.tile.parameters.count(axis.extent, "terms"), self.tiling.stride(axis)
             # Unrolled, a long loop is no faster, and its passes share addresses until they spill.
             is_long = axis.length > 2 * stride and not self.section.dots
-            stages = f", num_stages={self.tiling.stages}" if self.section.dots and self.tiling.stages > 1 else ""
+            stages = f", num_stages={self.tiling.stages}" if self.section.dots and self.tiling.rows > 1 else ""
             end = self.tile.parameters.hidden(int(extent), "columns") if is_long else extent
             with self.code.block(f"for {start} in {{}}", f"tl.range(0, {end}, {stride}{stages})"):
                 if (

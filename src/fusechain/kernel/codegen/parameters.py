@@ -38,6 +38,10 @@ def _names(dtype: torch.dtype) -> tuple[str, str]:
     return _TYPES[held]
 
 
+def pointer_type(dtype: torch.dtype) -> str:
+    return f"*{_names(dtype)[0]}"
+
+
 def type_name(dtype: torch.dtype) -> str:
     return f"tl.{_names(dtype)[1]}"
 
@@ -61,7 +65,7 @@ class Parameters:
         return self._found[argument, type].name
 
     def pointer(self, node: Buffer) -> str:
-        return self._add(node, f"*{_names(node.dtype)[0]}", f"{node.name}_ptr", self._layouts[node].alignment)
+        return self._add(node, pointer_type(node.dtype), f"{node.name}_ptr", self._layouts[node].alignment)
 
     def number(self, value: Expr, dtype: torch.dtype) -> str:
         return self._add(value, _names(dtype)[0], self._names.get(value, "number"))

@@ -104,24 +104,27 @@ def thin_product(tile: Footprint) -> Tiling:
     """A program owns a few rows of each weight, and walks along them. It folds a norm before them again for itself."""
     section, limits, dots = tile.section, tile.limits, tile.section.dots
     rows = max(dot.rows for dot in dots) if section.rows else 1
-    is_several, least = rows > 1, LEAST_SIDE if rows > 1 else 1
     folded = {axis for fold in section.folds for axis in fold.reduced}
     free = [axis for axis in tile.axes if axis not in folded]
-    elements = limits.product_tile[is_several] // (1 if is_several else power_of_two(len(dots)))
-    elements *= 1 + (is_several and math.prod(axis.length for axis in free) >= limits.tall_product)
-    if free and any(read.offset.coefficient(free[-1]) == 1 and read.axes & folded for read in section.reads):
-        least = limits.transposed_outputs
-    step = min(limits.product_step[is_several], max(elements // least, LEAST_SIDE))
-    step //= 2 if is_several and dots[0].operands[1].dtype.itemsize > 2 else 1
     innermost = {fold.reduced[-1] for fold in section.folds if fold.reduced}
+    columns = max((axis.length for axis in innermost), default=1)
+    if rows == 1:
+        (threads, step), stages = limits.one_row_steps[columns > limits.short_product], 1
+        weight_rows, elements = limits.one_row_tile
+        outputs = max(weight_rows, elements // power_of_two(min(columns, step))) // power_of_two(len(dots)) or 1
+    else:
+        is_tall = math.prod(axis.length for axis in free) >= limits.tall_product
+        (step, stages), threads = limits.several_rows_steps[is_tall or len(dots) > 1], limits.several_rows_threads
+        step, outputs = step * 2 // dots[0].operands[1].dtype.itemsize, LEAST_SIDE * (1 + is_tall)
+    if free and any(read.offset.coefficient(free[-1]) == 1 and read.axes & folded for read in section.reads):
+        step, outputs = max(step * outputs // limits.transposed_outputs, LEAST_SIDE), limits.transposed_outputs
     blocks = dict.fromkeys(tile.axes, 1) | {axis: _step_along(axis, step) for axis in innermost}
     for axis in free[-1:]:
-        outputs = elements // max([step if is_several else blocks[each] for each in innermost], default=1)
-        blocks[axis] = max(min(outputs, power_of_two(axis.length)), least)
+        blocks[axis] = max(min(outputs, power_of_two(axis.length)), LEAST_SIDE if rows > 1 else 1)
     tiling = replace(
         tile.tiling,
         schedule="thin_product",
-        wanted_threads=limits.product_threads[is_several],
+        wanted_threads=threads,
         blocks=blocks,
         rows=rows,
         spread={axis: math.ceil(axis.length / blocks[axis]) for axis in free if blocks[axis] < axis.length},
@@ -131,7 +134,7 @@ def thin_product(tile: Footprint) -> Tiling:
     in_loop = [load for load in section.loads if not load.axes.isdisjoint(folded)]
     staged = sum(tiling.size(x.axes) * (rows if x.axes & section.outer else 1) * x.dtype.itemsize for x in in_loop) or 1
     fitting = int(tile.target.shared_bytes * limits.pipeline_share) // staged
-    return replace(tiling, stages=_within(fitting, 1, limits.product_stages) if is_several else 1)
+    return replace(tiling, stages=_within(fitting, 1, stages))
 
 
 def _step_along(axis: Axis, most: int) -> int:

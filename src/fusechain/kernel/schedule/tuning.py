@@ -55,14 +55,27 @@ class Thresholds:
     sample_tile: tuple[int, int, int] = (2**17, 8, 64)  # Where there is a sum for each sample.
     column_vectors: int = 5  # Of fp32 for each thread. With more, ptxas has some loads wait for others.
 
-    # Thin products. Pairs are for one row, and for several.
+    # Thin products. One row reads its weights at 95% of memory's speed from 32 MB on, and 16 rows at 85%.
     thin_rows: int = 16  # With more, a product goes to cuBLAS.
-    product_threads: tuple[int, int] = (128, 64)
-    product_step: tuple[int, int] = (2048, 256)  # Columns of the weight that a program reads at once.
-    product_tile: tuple[int, int] = (8192, 4096)  # Elements of all its weights.
-    product_stages: int = 5
-    tall_product: int = 8192  # From this many outputs on, several rows get twice the tile.
+    # For one row, the threads and the columns of a step: up to `short_product` columns, and past it.
+    one_row_steps: tuple[tuple[int, int], ...] = ((128, 2048), (256, 4096))
+    short_product: int = 2048
+    one_row_tile: tuple[int, int] = (
+        2,
+        2048,
+    )  # The fewest rows, and elements, of all its weights. Twice that is slower.
+    # For several rows, the columns of a step and the stages: for one weight of under `tall_product` outputs, and else.
+    several_rows_steps: tuple[tuple[int, int], ...] = ((512, 4), (256, 3))
+    tall_product: int = 8192  # From this many outputs on, a program takes twice as many.
+    several_rows_threads: int = 64
     transposed_outputs: int = 32  # Where a weight's outputs, and not its columns, are neighbours in memory.
+
+    # Attention for one token.
+    attention_programs: int = 256  # The keys are split until there are about this many.
+    most_splits: int = 16
+    unsplit_length: int = 1024  # Up to it, half as many programs are faster than a launch to join their splits.
+    attention_block: int = 64  # Keys in a step.
+    attention_step_bytes: int = 32 * 1024
 
     # Issuing loads.
     late_tables_from: int = 24_000  # Registers for loads. With more, an SM could hold only one program.

@@ -1,46 +1,39 @@
-"""Attention stays with PyTorch. What a model does around it for each layer needn't be done at all, or only once."""
+"""A recorded step's calls of PyTorch's attention become calls of our kernel for one token."""
 
 from __future__ import annotations
 
-import math
+from typing import Any
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import fx
 
-from ...internals.dynamo import set_value, value_of
+from ...internals.dynamo import value_of
+from ...runtime import attention
+
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
-def simplify(graph: fx.Graph) -> None:
-    biases: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
+def replace_attention(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        query, key, value, *rest = node.args
-        options = dict(node.kwargs)
-        if None not in (shared := (_unrepeated(key), _unrepeated(value))) and not rest:
-            (key, value), options["enable_gqa"] = shared, True
-        mask, dtype = options.get("attn_mask"), value_of(query).dtype
-        if isinstance(mask, fx.Node) and value_of(mask).dtype == torch.bool:  # PyTorch would convert it in each layer.
-            if (mask, dtype) not in biases:
-                with graph.inserting_before(node):
-                    biases[mask, dtype] = graph.call_function(additive, (mask, dtype))
-                set_value(biases[mask, dtype], additive(value_of(mask), dtype))
-                biases[mask, dtype].meta["stack_trace"] = node.meta["stack_trace"]
-            options["attn_mask"] = biases[mask, dtype]
-        node.args, node.kwargs = (query, key, value, *rest), options
+        given: dict[str, Any] = {**dict(zip(_PARAMETERS, node.args)), **node.kwargs}
+        query, *cached, mask = (given.get(name) for name in _PARAMETERS[:4])
+        shared = [_unrepeated(each) for each in cached]
+        operands: tuple[Any, ...] = (query, *(shared if all(shared) else cached), mask)
+        q, k, v, bias = (value_of(each) if each else each for each in operands)
+        if not (given.get("dropout_p") or given.get("is_causal")) and attention.suits(q, k, v, bias):
+            node.target, node.args, node.kwargs = attention.prepare(q, k, v, bias, given.get("scale")), operands, {}
+            node.target.__name__ = "attention"
 
 
-def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.full_like(mask, -math.inf, dtype=dtype).masked_fill_(mask, 0)
-
-
-def _unrepeated(node: fx.Node) -> fx.Node | None:
+def _unrepeated(node: Any) -> fx.Node | None:
     """The keys or values of which this repeats each head, as ``x[:, :, None].expand(...).reshape(...)``."""
     steps = [node]
     for method in ("reshape", "expand", "__getitem__"):
         if steps[-1].target != method:
             return None
         steps.append(steps[-1].all_input_nodes[0])
-    repeated, expanded, spaced, source = (tuple(value_of(step).shape) for step in steps)
+    repeated, expanded, _, source = (tuple(value_of(step).shape) for step in steps)
     batch, heads, *rest = source
-    is_repeated = spaced == (batch, heads, 1, *rest) and repeated == (batch, heads * expanded[2], *rest)
-    return steps[-1] if is_repeated else None
+    whole = slice(None)
+    is_spaced = steps[2].args[1] in [(whole, whole, None, *[whole] * count) for count in range(3)]
+    return steps[-1] if is_spaced and repeated == (batch, heads * expanded[2], *rest) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,31 +13,45 @@ from torch import Tensor
 class Graphs:
     """They share one pool of memory, so a result must be read before another graph runs."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+    def __init__(self) -> None:
+        self._streams = functools.cache(torch.cuda.Stream)  # They are kept, as cuBLAS keeps memory for each.
+        self.release()
+
+    def release(self) -> None:
         self._last: torch.cuda.CUDAGraph | None = None  # PyTorch can't reuse a pool once all its graphs are gone.
+
+    @contextlib.contextmanager
+    def request(self, device: torch.device) -> Iterator[None]:
+        """Its work follows that of the request before, though that may have come on another stream."""
+        self._device, self._stream = device, self._streams(device)
+        self.join()
+        try:
+            yield
+        finally:
+            self._stream.wait_stream(torch.cuda.current_stream(device))
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Returns a function that starts a replay. `function` is also run once, for its one-off set-up."""
         graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self._device.index]
-        with self._beside():
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.join)
+            undo.enter_context(self._on_own_stream())
             function()
             # A capture would make the random state unusable for other threads until it ends. Give it a copy.
             state = generator.graphsafe_get_state()
             generator.graphsafe_set_state(generator.clone_state())
             try:
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                graph.capture_begin(self._last.pool() if self._last else None, capture_error_mode="thread_local")
             finally:
                 generator.graphsafe_set_state(state)
             try:
                 result = function()
             finally:
                 graph.capture_end()
-                self._last = graph
-        self.join()
+            self._last = graph
 
         def replay() -> Tensor:
-            with self._beside():
+            with self._on_own_stream():
                 graph.replay()
             return result
 
@@ -47,7 +62,7 @@ class Graphs:
         torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
     @contextlib.contextmanager
-    def _beside(self) -> Iterator[None]:
+    def _on_own_stream(self) -> Iterator[None]:
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             yield

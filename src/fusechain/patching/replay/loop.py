@@ -6,7 +6,9 @@ never waits for the host. A step too many has drawn no random number, and lies b
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,51 +18,52 @@ from transformers import GenerationMixin, StoppingCriteriaList
 
 from ...internals import pytorch
 from ...kernel.launch import driver
-from ...runtime.modes import UNFUSED
-from . import REPLAYED, caches
+from ...runtime.modes import UNFUSED, unfused
+from . import caches
 from .recording import NotReplayableError
 from .steps import LEAST_CAPACITY, Inputs, Step, Steps
 
+_POSITIONS = ("max_position_embeddings", "max_target_positions")
+
+Lookup = Callable[[Any], Steps | None]
+
 
 @functools.cache
-def install() -> None:
-    """For any model that isn't in `REPLAYED`, the wrappers only call what they wrap."""
-    GenerationMixin._sample = _replaying(GenerationMixin._sample)  # type: ignore[method-assign]
+def install(steps_of: Lookup) -> None:
+    """For a model that has no steps, the wrappers only call what they wrap."""
+    GenerationMixin._sample = _replaying(GenerationMixin._sample, steps_of)  # type: ignore[method-assign]
     for name, mode in [("_beam_search", "beam search"), ("_assisted_decoding", "assisted decoding")]:
-        setattr(GenerationMixin, name, _reported(getattr(GenerationMixin, name), f"it uses {mode}"))
+        setattr(GenerationMixin, name, _reported(getattr(GenerationMixin, name), steps_of, f"it uses {mode}"))
 
 
-def _reported(loop: Callable[..., Any], reason: str) -> Callable[..., Any]:
+def _reported(loop: Callable[..., Any], steps_of: Lookup, reason: str) -> Callable[..., Any]:
     @functools.wraps(loop)
     def run(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if steps := REPLAYED.get(model):
+        if steps := steps_of(model):
             steps.report.not_replayed[reason] += 1
         return loop(model, *args, **kwargs)
 
     return run
 
 
-def _replaying(loop: Callable[..., Any]) -> Callable[..., Any]:
+def _replaying(loop: Callable[..., Any], steps_of: Lookup) -> Callable[..., Any]:
     @functools.wraps(loop)
     def run(model: Any, *args: Any, **kwargs: Any) -> Any:
-        steps = REPLAYED.get(model)
+        steps = steps_of(model)
         if steps is None or UNFUSED.get() or pytorch.is_traced() or torch.compiler.is_compiling():
             return loop(model, *args, **kwargs)
         reason = _objection(model, kwargs)
         if reason or not steps.lock.acquire(blocking=False):
             steps.report.not_replayed[reason or "another call of generate() was replaying"] += 1
             return loop(model, *args, **kwargs)
-        stand_in = _StandIn(model, steps, kwargs["generation_config"])
-        try:
-            steps.check_model(model)
+        with contextlib.ExitStack() as undo:
+            undo.callback(steps.lock.release)
+            undo.enter_context(steps.request(model.device))
+            stand_in = _StandIn(model, steps, kwargs["generation_config"])
+            undo.callback(stand_in.stop)
             criteria = _StartingAhead(kwargs["stopping_criteria"])
             criteria.start = stand_in.start_ahead
             return loop(stand_in, *args, **kwargs | {"stopping_criteria": criteria})
-        finally:
-            try:
-                stand_in.stop()
-            finally:
-                steps.lock.release()
 
     return run
 
@@ -93,23 +96,27 @@ class _StandIn:
     def __init__(self, model: Any, steps: Steps, config: Any) -> None:
         self._model, self._steps, self._config = model, steps, config
         self._kwargs: dict[str, Any] = {}  # The loop's arguments for the model.
-        self._step: Step | None = None  # The one whose twin has the cache's contents.
+        self._step: Step | None = None
+        self._hollow: caches.Hollow | None = None  # While only the step's static copy has the cache's contents.
         self._cache: Any = None
         self._length = 0  # Of the cache, without a step that has started ahead.
         self._outputs: Any = None  # Of the step that has started.
         self._is_refused = False
+        # A step too many mustn't look past the end of a table of positions.
+        text = model.config.get_text_config(decoder=True)
+        self._positions = min(getattr(text, name, None) or math.inf for name in _POSITIONS)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
     def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self._kwargs = self._model._update_model_kwargs_for_generation(*args, **kwargs)
-        if self._step and self._steps.graphs:  # The loop reads the logits next.
+        if self._step:  # The loop reads the logits next.
             self._steps.graphs.join()
         return self._kwargs
 
     def start_ahead(self, input_ids: Tensor) -> None:
-        is_last = input_ids.shape[1] >= self._config.max_length
+        is_last = input_ids.shape[1] >= self._config.max_length or self._length >= self._positions
         if self._step and not is_last and not (self._is_cache_kept and caches.has_recurrent_state(self._cache)):
             prepared = self._model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **self._kwargs)
             self._try_step(Inputs(self._model, prepared, self._cache))
@@ -127,22 +134,36 @@ class _StandIn:
             try:
                 self._begin(inputs, cache, self._config.max_length - input_ids.shape[1])
             except NotReplayableError as reason:
-                self._steps.report.not_replayed[str(reason)] += 1
-                self._is_refused = True
+                self._refuse(str(reason))
         return prepared
 
     def __call__(self, **inputs: Any) -> Any:
-        outputs, self._outputs = self._outputs, None
-        if outputs is None or self._step is None:
+        outputs, self._outputs, step = self._outputs, None, self._step
+        if outputs is None or step is None:
             return self._model(**inputs)
+        if not step.is_checked:  # Not every model's code is right with a cache that is longer than its contents.
+            with unfused():
+                expected = self._model(**inputs)
+            self._steps.graphs.join()
+            if reason := self._steps.check(step, outputs.logits, expected.logits):
+                self._refuse(reason)
+                return expected
+            self._empty_cache()
         self._length += 1
-        self._step.record.runs += 1
+        step.record.runs += 1
         self._steps.report.replayed += 1
         return outputs
 
+    def _empty_cache(self) -> None:
+        self._hollow = caches.Hollow(self._cache, lambda: self._length, lambda: self.stop(is_needed=True))
+
+    def _refuse(self, reason: str) -> None:
+        self._steps.report.not_replayed[reason] += 1
+        self._step, self._is_refused = None, True
+
     def _try_step(self, inputs: Inputs) -> bool:
         step = self._step
-        if step and inputs.kind == step.kind and inputs.follows(self._length) and self._length < step.twin.capacity:
+        if step and inputs.kind == step.kind and inputs.follows(self._length) and self._length < step.static.capacity:
             self._outputs = step.start(inputs)
         return self._outputs is not None
 
@@ -152,9 +173,10 @@ class _StandIn:
         if not inputs.follows(length):
             raise NotReplayableError("its attention mask isn't a matrix that is as long as its cache")
         step = self._steps.find(self._model, inputs, cache, length + min(remaining, LEAST_CAPACITY))
-        step.twin.fill(cache, length)
+        step.static.load(cache, length)
         self._step, self._cache, self._length = step, cache, length
-        caches.tell_length(cache, lambda: self._length)
+        if step.is_checked:
+            self._empty_cache()
         self._try_step(inputs)
 
     @property
@@ -164,8 +186,13 @@ class _StandIn:
     def stop(self, *, is_needed: bool = False) -> None:
         """Give the cache its contents back, if anyone will look at it."""
         step, self._step, self._outputs = self._step, None, None
-        if step and self._steps.graphs:
-            self._steps.graphs.join()
-            caches.tell_length(self._cache, None)
-            if is_needed or self._is_cache_kept:
-                step.twin.empty_into(self._cache, self._length)
+        self._steps.graphs.join()
+        hollow, self._hollow = self._hollow, None
+        if hollow:
+            hollow.end()
+        if step and hollow and (is_needed or self._is_cache_kept):
+            step.static.lend(self._cache, self._length)
+            try:
+                caches.own_contents(self._cache)
+            except torch.OutOfMemoryError:  # Then it keeps the buffer itself.
+                self._steps.release()

@@ -23,6 +23,7 @@ from .snapshot import Snapshot
 # What a step may ask of a tensor. Any other answer that isn't a tensor could depend on its values or its address.
 _QUESTIONS = {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "result_type", "__len__"}
 _QUESTIONS |= {"__get__", "__hash__", "is_contiguous", "is_floating_point", "is_complex", "is_inference", "get_device"}
+_FIXED = {"torch", "fusechain", *sys.stdlib_module_names}  # Nobody changes what these packages' own functions read.
 
 
 class NotReplayableError(Exception):
@@ -78,8 +79,8 @@ class _Recorder(TorchFunctionMode):
 
     def check_call(self, frame: Any, event: str, called: Any) -> None:
         """Python's profiler calls this."""
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if event == "call" and package not in ("torch", "fusechain", *sys.stdlib_module_names):
+        module = frame.f_globals.get("__name__", "")
+        if event == "call" and (module.partition(".")[0] not in _FIXED or module.startswith("torch.nn.modules")):
             self._snapshot.add_call(frame)
         elif event == "c_call" and effects.is_impure(called) and not effects.is_excused(frame, self._root, "logging"):
             self._refuse(f"calls {called.__qualname__}")
@@ -96,7 +97,7 @@ class _Recorder(TorchFunctionMode):
 
     def node_of(self, item: Any) -> Any:
         if not isinstance(item, Tensor):
-            return item
+            return item.item() if type(item).__module__ == "numpy" and not item.shape else item
         if id(item) not in self._nodes:
             if id(item) not in self._given and id(item) not in self._snapshot.tensors:
                 self._refuse("uses a tensor that is neither the model's nor computed by PyTorch")

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import operator
 import os
 import re
 import types
-from collections.abc import Collection, Iterable
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,19 +27,23 @@ _MISSING = object()
 class Snapshot:
     def __init__(self) -> None:
         self.tensors: dict[int, Tensor] = {}  # All that it has come across.
-        self._tables: list[Any] = []  # Dicts, lists and sets.
+        self._tables: list[Any] = []  # Dicts, lists, sets and deques.
         self._copies: list[Any] = []
+        self._readings: list[
+            tuple[Callable[[], Any], Any]
+        ] = []  # State that has no name: how to read it, and its value.
         self._names: dict[tuple[int, str], tuple[Any, str, Any]] = {}  # A holder, a name in it, and its value.
         self._read: dict[int, tuple[Any, ...]] = {}  # Where each tensor that a step reads lies in memory.
         self._seen: dict[int, Any] = {}
+        self._calls: set[tuple[types.CodeType, type]] = set()
 
     def add(self, value: Any, depth: int = _DEPTH) -> None:
         """Watch all that the value holds."""
         if isinstance(value, Tensor):
             self.tensors[id(value)] = value
-        elif id(value) in self._seen or not depth:
+        elif value is None or isinstance(value, int | float | str) or id(value) in self._seen or not depth:
             return
-        elif isinstance(value, dict | list | set | tuple):
+        elif isinstance(value, dict | list | set | deque | tuple):
             self._seen[id(value)] = value
             if not isinstance(value, tuple):
                 self._tables.append(value)
@@ -46,25 +54,46 @@ class Snapshot:
             for cell in value.__closure__ or ():
                 self._add_name(cell, "cell_contents", depth - 1)
         elif isinstance(value, nn.Module):
+            if id(vars(value)) not in self._seen:
+                module = weakref.ref(value)
+                self._add_reading(lambda: type(module()), 0)
             self.add(vars(value))
-        elif hasattr(value, "__dict__") and not isinstance(value, type | types.ModuleType):
-            self.add(None if type(value).__module__.startswith(_OPAQUE) else vars(value), depth - 1)
+        elif isinstance(value, ContextVar):
+            self._add_reading(lambda: value.get(None), depth - 1)
+        elif isinstance(value, array.array | bytearray) or hasattr(type(value), "__array_interface__"):
+            self._add_reading(lambda: bytes(value) if isinstance(value, bytearray) else value.tobytes(), 0)
+        elif not isinstance(value, type | types.ModuleType) and not type(value).__module__.startswith(_OPAQUE):
+            self.add(getattr(value, "__dict__", None), depth - 1)
+            for name in (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())):
+                self._add_name(value, name, depth - 1)
+
+    def _add_reading(self, read: Callable[[], Any], depth: int) -> None:
+        self._readings.append((read, value := read()))
+        self.add(value, depth)
 
     def add_call(self, frame: types.FrameType) -> None:
         """Watch what a function that is about to run may read: its globals, and attributes of classes and modules."""
-        code, owner = frame.f_code, type(frame.f_locals.get("self"))
-        if (id(code), id(owner)) in self._names:
+        code, instance = frame.f_code, frame.f_locals.get("self")
+        if isinstance(instance, Mapping) and not isinstance(instance, dict):  # A registry, such as of attentions.
+            self.add(instance)
+            for name in code.co_names:
+                self.add(getattr(type(instance), name, None))
+        if (code, type(instance)) in self._calls:
             return
-        self._names[id(code), id(owner)] = code, "co_name", code.co_name  # type: ignore[index]
+        self._calls.add((code, type(instance)))
         # A library's own globals hold caches and loggers, which change though no result does.
         depth = 0 if re.search(r"(site|dist)-packages", code.co_filename) else _DEPTH
         found = [self._add_name(frame.f_globals, name, depth) for name in code.co_names if name in frame.f_globals]
-        for holder in (owner, *(item for item in found if isinstance(item, type | types.ModuleType))):
+        holders = [type(instance), *(item for item in found if isinstance(item, type | types.ModuleType))]
+        for holder in holders:
             for name in {code.co_name, *code.co_names} - {"__dict__"}:
                 if name in vars(holder) or (isinstance(holder, type) and hasattr(holder, name)):
-                    self._add_name(holder, name, depth)
-        for text in code.co_consts if {"environ", "getenv"} & {*code.co_names} else ():
-            self._add_name(os.environ, text, 0) if isinstance(text, str) and text.isidentifier() else None
+                    value = self._add_name(holder, name, depth)
+                    holders += [value] if isinstance(value, types.ModuleType) and value not in holders else []
+        if {"environ", "getenv"} & {*code.co_names}:
+            for text in code.co_consts:
+                if isinstance(text, str) and text.isidentifier():
+                    self._add_name(os.environ, text, 0)
 
     def _add_name(self, holder: Any, name: str, depth: int) -> Any:
         if (id(holder), name) not in self._names:
@@ -76,12 +105,16 @@ class Snapshot:
         self._read |= {id(tensor): (tensor, *_position(tensor)) for tensor in tensors if id(tensor) in self.tensors}
 
     def is_current(self, *, strictly: bool = False) -> bool:
-        """Unless `strictly`, a tensor that no step reads may have been replaced by another."""
-        if list(map(len, self._tables)) != list(map(len, self._copies)):
+        """Unless `strictly`, a tensor that no step reads may have been replaced by one like it."""
+        lengths = list(map(len, self._tables))
+        if lengths != list(map(len, self._copies)):
             return False
-        now, before = (list(itertools.chain.from_iterable(map(_items, xs))) for xs in (self._tables, self._copies))
+        filled = (map(_items, itertools.compress(tables, lengths)) for tables in (self._tables, self._copies))
+        now, before = (list(itertools.chain.from_iterable(items)) for items in filled)
         now += [_value(holder, name) for holder, name, _ in self._names.values()]
         before += [value for _, _, value in self._names.values()]
+        now += [read() for read, _ in self._readings]
+        before += [value for _, value in self._readings]
         changed = itertools.compress(zip(now, before), map(operator.is_not, now, before))
         if not all(self._is_as_good(*pair, strictly) for pair in changed):
             return False
@@ -89,22 +122,26 @@ class Snapshot:
 
     def _is_as_good(self, new: Any, old: Any, strictly: bool) -> bool:
         if isinstance(old, Tensor):
-            return isinstance(new, Tensor) and not strictly and id(old) not in self._read
-        is_comparable = isinstance(old, types.MethodType | types.BuiltinMethodType) or tree.is_constant([new, old])
+            is_alike = isinstance(new, Tensor) and (new.shape, new.dtype, new.device) == (
+                old.shape,
+                old.dtype,
+                old.device,
+            )
+            return is_alike and not strictly and id(old) not in self._read
+        is_comparable = isinstance(old, types.MethodType | types.BuiltinMethodType | bytes) or tree.is_constant(
+            [new, old]
+        )
         return type(new) is type(old) and is_comparable and new == old
 
     def restore(self) -> None:
         for table, copy in zip(self._tables, self._copies):
             if list(map(id, _items(table))) != list(map(id, _items(copy))):
                 table.clear()
-                table.extend(copy) if isinstance(table, list) else table.update(copy)
+                (table.extend if isinstance(table, list | deque) else table.update)(copy)
         for holder, name, value in self._names.values():
-            if (
-                value is not _MISSING
-                and not self._is_as_good(now := _value(holder, name), value, True)
-                and now is not value
-            ):
-                holder.update({name: value}) if isinstance(holder, dict) else setattr(holder, name, value)
+            now = _value(holder, name)
+            if not (value is _MISSING or now is value or self._is_as_good(now, value, strictly=True)):
+                (operator.setitem if isinstance(holder, dict) else setattr)(holder, name, value)
 
 
 def _items(table: Any) -> Collection[Any]:

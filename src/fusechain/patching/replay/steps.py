@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from .snapshot import Snapshot
 GRAPHS = 16  # For one model. The one that has gone unused the longest makes room.
 ATTEMPTS = 3  # After this many steps in a row that couldn't be replayed, none is recorded until the model changes.
 LEAST_CAPACITY = 256  # Tokens. It is also how many are reserved for an answer at a time.
+# How far a first replay may be from the model's own step, in 16 bits and in 32. This tells faults from rounding.
+LIMITS = (0.25, 0.01)
 MASKS = ("attention_mask", "decoder_attention_mask")
 
 _log = logging.getLogger(__name__)
@@ -40,10 +43,14 @@ class Inputs:
         self.mask_name = MASKS[model.config.is_encoder_decoder]
         self.mask = prepared.get(self.mask_name)
         self.others = {name: item for name, item in prepared.items() if name not in (self.cache_name, self.mask_name)}
-        self.tensors = tensors_in(self.others)
-        described = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves(self.others)]
-        self.kind = (*self.others, repr(described), getattr(self.mask, "dtype", None))
-        self.is_plain = is_constant(described)
+        found = leaves(self.others)
+        self.tensors = [x for x in found if isinstance(x, Tensor)]
+        described = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else repr(x) for x in found]
+        self.kind = (*self.others, *described, getattr(self.mask, "dtype", None))
+
+    @property
+    def is_plain(self) -> bool:
+        return all(isinstance(x, Tensor) or is_constant(x) for x in leaves(self.others))
 
     def follows(self, length: int) -> bool:
         """Whether the mask is for one token after `length` others."""
@@ -51,13 +58,14 @@ class Inputs:
 
 
 class Step:
-    def __init__(self, inputs: Inputs, twin: caches.Twin) -> None:
-        self.twin, self.kind = twin, inputs.kind
+    def __init__(self, inputs: Inputs, static: caches.StaticCopy) -> None:
+        self.static, self.kind = static, inputs.kind
         self.arguments = map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs.others)
         self._tensors = tensors_in(self.arguments)
-        self._mask = None if inputs.mask is None else inputs.mask.new_ones(len(inputs.mask), twin.capacity)
-        self.arguments |= {inputs.cache_name: twin.cache, inputs.mask_name: self._mask}
-        self.given = [*tensors_in([self._tensors, self._mask]), *twin.tensors]
+        self._mask = None if inputs.mask is None else inputs.mask.new_ones(len(inputs.mask), static.capacity)
+        self.arguments |= {inputs.cache_name: static.cache, inputs.mask_name: self._mask}
+        self.given = [*tensors_in([self._tensors, self._mask]), *static.tensors]
+        self.is_checked = False  # Against the model's own step, on a real request.
         self.replay: Callable[[], Tensor]
         self.record: Record
         self.output_type: Any
@@ -74,7 +82,7 @@ class Step:
 
 class Steps:
     def __init__(self, report: Report) -> None:
-        self.report, self.lock = report, threading.Lock()
+        self.report, self.lock, self.graphs = report, threading.Lock(), graphs.Graphs()
         self.release()
 
     def release(self) -> None:
@@ -82,13 +90,26 @@ class Steps:
         self._steps: dict[Any, Step | str] = {}  # Or the reason why there is none. The latest used comes last.
         self._snapshot, self._failures = Snapshot(), 0
         self._memory: Tensor | None = None
-        self.graphs: graphs.Graphs | None = None
+        self._backend = Backend(self.report, is_one_step=True)
+        self.graphs.release()
 
-    def check_model(self, model: nn.Module) -> None:
-        """At the start of each request."""
+    def request(self, device: torch.device) -> AbstractContextManager[None]:
         if not self._snapshot.is_current():
             _log.info("dropping the replayed steps of %s: it has changed", self.report.name)
             self.release()
+        return self.graphs.request(device)
+
+    def check(self, step: Step, logits: Tensor, expected: Tensor) -> str:
+        """Returns the reason, if the step can't be used."""
+        ours, theirs = (x.float().nan_to_num(0, 0, 0) for x in (logits, expected))
+        is_exact = all(x.dtype.itemsize > 2 for x in step.static.buffers)
+        step.is_checked = ours.shape == theirs.shape and bool(
+            (ours - theirs).norm() <= LIMITS[is_exact] * theirs.norm()
+        )
+        reason = "" if step.is_checked else "its step gives another result from a graph with a static cache"
+        self._steps = {key: reason if reason and found is step else found for key, found in self._steps.items()}
+        self._failures = 0 if step.is_checked else self._failures + 1
+        return reason
 
     def find(self, model: Any, inputs: Inputs, cache: Any, length: int) -> Step:
         """One with room for `length` tokens. The contents of any other step's cache may be lost."""
@@ -98,12 +119,12 @@ class Steps:
         key = (inputs.kind, caches.kind_of(cache), capacity, _modes())
         found = self._steps.pop(key, None)
         if found is None and self._failures >= ATTEMPTS:
-            found = next(reason for reason in reversed(self._steps.values()) if isinstance(reason, str))
+            found = next((reason for reason in reversed(self._steps.values()) if isinstance(reason, str)), None)
         if found is None:
             _log.info("recording a step of %s, for a cache of %d tokens", self.report.name, capacity)
             try:
                 with torch.inference_mode(False), torch.no_grad():
-                    found, self._failures = self._make(model, inputs, cache, capacity), 0
+                    found = self._make(model, inputs, cache, capacity)
             except torch.OutOfMemoryError:
                 self.release()
                 raise NotReplayableError("there was no memory for its cache or its graph") from None
@@ -117,15 +138,14 @@ class Steps:
 
     def _make(self, model: Any, inputs: Inputs, cache: Any, capacity: int) -> Step:
         self._snapshot.add(model)
+        self._snapshot.add(pytorch.GLOBAL_HOOKS)
         if any(_has_hooks(module) for module in model.modules()) or any(pytorch.GLOBAL_HOOKS):
             raise NotReplayableError("it has a hook, which a replay wouldn't call")
         device, size = caches.growing_layers(cache)[0].keys.device, caches.bytes_for(cache, capacity)
         if self._memory is None or len(self._memory) < size:  # The graphs so far have the old addresses.
             self._steps, self._memory = {}, None
             self._memory = torch.empty(size, dtype=torch.uint8, device=device)
-        self.graphs = self.graphs or graphs.Graphs(device)
-        step = Step(inputs, twin := caches.Twin(cache, capacity, self._memory))
-        before = [tensor.clone() for tensor in twin.states]
+        step = Step(inputs, static := caches.StaticCopy(cache, capacity, self._memory))
 
         def forward() -> Tensor:
             outputs = pytorch.plain_call(model, **step.arguments, return_dict=True)
@@ -133,23 +153,24 @@ class Steps:
             return outputs.logits
 
         recording = record(forward, step.given, self._snapshot, device)
-        twin.check_step()
-        attention.simplify(recording.graph.graph)
-        run, step.record = Backend(self.report).rewrite(recording.graph)
-        for state, saved in zip(twin.states, before):
-            state.copy_(saved)
-        # An extension's kernel can write a tensor with nothing in PyTorch seeing it.
-        difference = (run(*recording.inputs) - recording.result).float().nan_to_num(0).norm()
-        if not difference <= recording.result.float().nan_to_num(0, 0, 0).norm() / 4:
-            raise NotReplayableError("its step does something that PyTorch doesn't see")
+        static.check_step()
+        attention.replace_attention(recording.graph.graph)
+        run, step.record = self._backend.rewrite(recording.graph)
         operands = recording.inputs
 
         def advance() -> Tensor:
             logits = run(*operands)
-            twin.length.add_(1)
+            static.length.add_(1)
+            return logits
+
+        def joined() -> Tensor:
+            logits = step.replay()
+            self.graphs.join()
             return logits
 
         step.replay, step.operands = self.graphs.capture(advance), operands
+        static.clear()
+        static.check_windows(cache, joined)
         return step
 
 
