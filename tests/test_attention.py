@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, DEVICE, FLOATS, FP32, assert_accurate, randn
+from support import BF16, DEVICE, FP16, FP32, assert_accurate, randn
 
 from fusechain.kernel.launch import driver
 from fusechain.kernel.target import Target
@@ -27,7 +27,7 @@ def check(query, key, value, mask, scale=None):
     assert_accurate(ours, pytorch(query.dtype), pytorch(torch.float64))
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize(("length", "launches"), [(1, 1), (70, 1), (256, 2), (333, 2)])
 def test_lengths_and_splits(kernels, length, launches, dtype):
     mask = torch.rand(2, 1, 1, length, device=DEVICE) < 0.7
@@ -41,14 +41,14 @@ def test_lengths_and_splits(kernels, length, launches, dtype):
 )
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_heads_and_biases(kernels, heads, key_heads, size, value_size, has_bias):
-    bias = randn(1, heads, 1, 130, dtype=FP32)
-    bias[..., :70] = torch.finfo(FP32).min
-    check(*operands(2, heads, key_heads, 130, size, value_size, FP32), bias if has_bias else None, scale=0.1)
+    bias = randn(1, heads, 1, 130, dtype=FP16)
+    bias[..., :70] = torch.finfo(FP16).min
+    check(*operands(2, heads, key_heads, 130, size, value_size, FP16), bias if has_bias else None, scale=0.1)
     assert kernels
 
 
 @pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
-@pytest.mark.parametrize(("size", "dtype"), [(128, BF16), (256, FP32)])
+@pytest.mark.parametrize(("size", "dtype"), [(128, BF16), (256, FP16)])
 def test_it_compiles_and_fits(target, size, dtype):
     mask, gpu = torch.ones(1, 1, 1, 256, dtype=torch.bool), Target.named(target)
     kernel = attention.kernel_for(*operands(1, 8, 2, 256, size, dtype=dtype), mask, FP32, gpu)

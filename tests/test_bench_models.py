@@ -56,7 +56,8 @@ def test_a_model_is_measured_in_stages_and_a_failure_spares_the_others(tmp_path)
     assert tables.render(report).count(good.name) == len(tables.MODEL_TABLES) - 1
 
 
-def test_the_sizes_of_a_generation_share_processes():
+def test_the_sizes_of_a_generation_share_processes(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # For the processes, whose GPU is a mock.
     found = {case.name: case for case in generation.CASES}
     settings = Settings(frozenset(["eager", "liger", "compile"]), frozenset(), 16, 600)
     batches = list(runner._batches([case.row() for case in generation.CASES], found, settings))

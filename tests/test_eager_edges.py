@@ -165,6 +165,7 @@ def test_small_tensors_on_the_host_become_numbers():
     x, w = torch.empty(5, 8, device="meta"), torch.empty(2, 8, device="meta")
     assert "segments_ptr" not in fc.explain(fc.rms_norm, x, w, segments=torch.tensor([2, 3])).source
     assert "s_ptr" not in fc.explain(lambda x, s: x * s, x, torch.tensor(2.0)).source
+    assert "scale_ptr" not in fc.explain(fc.quantize, x, E4M3, torch.tensor(0.1)).source
     with pytest.raises(ValueError, match="add up"):
         fc.explain(fc.rms_norm, x, w, segments=torch.tensor([2, 2]))
     with pytest.raises(fc.UnsupportedError, match="on the host"):

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from models import DECODER, language_model, ready
-from support import BF16, DEVICE, FP32, eager, needs_gpu, randn
+from support import BF16, DEVICE, FP16, FP32, eager, needs_gpu, randn
 
 import fusechain as fc
 from fusechain.patching.replay import caches, graphs, loop, steps, steps_of
@@ -75,6 +75,7 @@ def test_tokens_logits_and_caches_equal_eagers(kind, batch):
     model, report = patched(kind, **{"experts_implementation": "batched_mm"} if kind == "qwen3_next" else {})
     same(model, report, prompt(batch, 6))
     assert any("linear" in entry.operations or "addmm" in entry.operations for entry in report.fused)
+    assert not any("index_copy" in entry.operations for entry in report.unfused), report
 
 
 @pytest.mark.parametrize(
@@ -83,30 +84,32 @@ def test_tokens_logits_and_caches_equal_eagers(kind, batch):
 def test_the_launches_of_a_layer_beside_attention(kernels, kind, batch, launches):
     counts = []
     for layers in (2, 3):
-        model, _ = patched(kind, num_hidden_layers=layers)
+        model, _ = patched(kind, BF16, num_hidden_layers=layers)
         capture, stock = graphs.Graphs.capture, []
 
         def counting(self, function, stock=stock, capture=capture):
             before = len(kernels)
             function()
-            stock.append(sum(not kernel.name.startswith(("attention", "join_splits")) for kernel in kernels[before:]))
+            stock.append(len(kernels) - before)
             return capture(self, function)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(graphs.Graphs, "capture", counting)
             model.generate(**prompt(batch), max_new_tokens=2)
         counts += stock
-    assert counts[1] - counts[0] == launches
+    assert counts[1] - counts[0] == launches + 1
 
 
-def test_in_bf16_logits_are_as_near_to_fp32s_as_eagers():
-    (model, report), inputs = patched("qwen3", BF16, num_hidden_layers=2), prompt()
+@pytest.mark.parametrize(("kind", "dtype"), [("qwen3", BF16), ("gemma3_text", FP16), ("gpt2", BF16)])
+def test_in_16_bits_logits_are_as_near_to_fp32s_as_eagers(kernels, kind, dtype):
+    (model, report), inputs = patched(kind, dtype, num_hidden_layers=2), prompt()
     options = {"max_new_tokens": 6, "sequence_bias": [[[7], 1e4]], **inputs, **WHOLE}
     ours, theirs, exact = (
         torch.stack(run(**options).logits[1:])
         for run in (model.generate, copy.deepcopy(model).generate, copy.deepcopy(model).float().generate)
     )
     assert report.replayed == 5 and (ours - exact).norm() <= 1.25 * (theirs - exact).norm()
+    assert any(kernel.name == "attention_kernel" for kernel in kernels)
 
 
 class Collecting(transformers.generation.BaseStreamer):

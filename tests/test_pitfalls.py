@@ -328,7 +328,7 @@ def test_a_side_stream():
 
 @needs_gpu
 def test_each_kernel_waits_for_the_one_before():
-    x, step = torch.zeros(4096, 1024, device=DEVICE), fc.fuse(lambda x: x + 1)
+    x, step = torch.zeros(4096, 1024, device=DEVICE), fc.fuse(lambda x: (x + 1).contiguous())
     for _ in range(200):
         x = step(x.view(1024, 4096).T).view(4096, 1024)
     assert (x == 200).all()

@@ -85,7 +85,8 @@ _PATCHED += [f"torch._dynamo.config:{name}" for name in (*_SETTINGS, "assume_sta
 CAN_CAPTURE = (
     CAN_COMPILE and None not in vars(_dynamo).values() and all(find(path, find) is not find for path in _PATCHED)
 )
-for _name in ("record_runtime_overhead", "use_lamba_guard_for_object_aliasing"):  # These only cost a call time.
+# The first two only cost a call time. With the last, guards miss a module whose class has been replaced.
+for _name in ("record_runtime_overhead", "use_lamba_guard_for_object_aliasing", "use_recursive_dict_tags_for_guards"):
     _SETTINGS |= {_name: False} if find(f"torch._dynamo.config:{_name}") else {}
 _RUNS_WELL = ("tag_activation_checkpoint", "triton_kernel_wrapper")  # The subgraphs that don't need Inductor.
 

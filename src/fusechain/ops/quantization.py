@@ -89,7 +89,9 @@ def finish(
 
 
 def as_scale(scale: Tensor | float, x: Tensor) -> Tensor:
-    return scale if isinstance(scale, Tensor) else torch.full((), scale, dtype=torch.float32, device=x.device)
+    if not isinstance(scale, Tensor):
+        return torch.full((), scale, dtype=torch.float32, device=x.device)
+    return scale if scale.device == x.device else scale.to(x.device)
 
 
 def single(scale: Tensor, name: str = "the scale") -> Tensor:

@@ -51,6 +51,8 @@ def slots(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Slot]:
             if operation.role is Role.ROW and (operation.reduces or len(readers[node]) > 1):
                 slot = (slot[0], slot[1] - 1)
                 spread.remove(node)
+        if operation.ends_chain and slot in readers[node]:
+            slot = (slot[0], slot[1] - 1)
         found[node] = slot
     return found
 

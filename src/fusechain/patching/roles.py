@@ -48,6 +48,7 @@ class Operation:
     reduces: bool = False
     broadcasts: bool = False
     updates: bool = False  # It changes its first argument.
+    ends_chain: bool = False  # Only a later launch can read its result.
 
 
 def symbol_of(size: Any) -> Any:
@@ -204,7 +205,7 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
     if not tracer.changed and (is_alias or (args and result is args[0])):
         return Operation(Role.FREE)
     if _is_sole_write(node):
-        return Operation(Role.ROW, launches=1)
+        return Operation(Role.ROW, launches=1, ends_chain=True)
     if any(isinstance(step, Product) for step in steps):
         if not _is_for_one_token(node) or "out" in node.kwargs:
             raise UnsupportedError("cuBLAS is faster")

@@ -34,9 +34,9 @@ def attention_kernel(query, key, value, mask, out, log_sums, {strides}, scale, l
 
 
 def suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """For operands that `F.scaled_dot_product_attention` has taken."""
+    """For operands that `F.scaled_dot_product_attention` has taken. In fp32, PyTorch's sums are more exact."""
     tensors = [query, key, value, *([] if mask is None else [mask])]
-    if any(x.ndim != 4 or x.stride(3) != 1 or not x.numel() for x in tensors) or query.dtype == torch.float64:
+    if any(x.ndim != 4 or x.stride(3) != 1 or not x.numel() for x in tensors) or query.itemsize > 2:
         return False
     is_whole = key.shape[:3] == value.shape[:3] and len(key) == len(query) and query.shape[1] % key.shape[1] == 0
     group, size = query.shape[1] // key.shape[1], max(key.shape[3], value.shape[3])

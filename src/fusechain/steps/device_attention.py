@@ -54,7 +54,7 @@ def attend(
         is_token = token < length
         key = _heads(keys, token.to(tl.int64) * strides[5], is_token, key_size)
         value = _heads(values, token.to(tl.int64) * strides[8], is_token, value_size)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        scores = tl.dot(query, tl.trans(key)) * scale
         if masking != "none":
             mask = tl.load(masks + token[None, :], is_head[:, None] & is_token[None, :], 0)
             scores += tl.where(mask != 0, 0.0, float("-inf")) if masking == "boolean" else mask.to(tl.float32)
@@ -62,7 +62,7 @@ def attend(
         highest = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp(scores - highest[:, None]), tl.exp(peak - highest)
         peak, total = highest, total * decay + tl.sum(weights, 1)
-        result = tl.dot(weights.to(value.dtype), value, result * decay[:, None], input_precision="ieee")
+        result = tl.dot(weights.to(value.dtype), value, result * decay[:, None])
 
     total = tl.where(total == 0, 1.0, total)  # As in PyTorch, a query that may see no key gets zeros.
     row = (sample * key_heads * group + head) * splits + split

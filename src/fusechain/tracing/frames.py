@@ -42,4 +42,7 @@ def _next_instruction(code: types.CodeType, offset: int) -> dis.Instruction:
     instructions = list(dis.get_instructions(code))
     position = sum(instruction.offset <= offset for instruction in instructions)
     # Python 3.11 may make a call from the instruction before it.
-    return instructions[min(position + (instructions[position - 1].opname == "PRECALL"), len(instructions) - 1)]
+    found = instructions[min(position + (instructions[position - 1].opname == "PRECALL"), len(instructions) - 1)]
+    return (
+        next(each for each in instructions if each.offset == found.argval) if found.opname == "JUMP_FORWARD" else found
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,19 +24,20 @@ class Graphs:
     @contextlib.contextmanager
     def request(self, device: torch.device) -> Iterator[None]:
         """Its work follows that of the request before, though that may have come on another stream."""
-        self._device, self._stream = device, self._streams(device)
-        self.join()
-        try:
-            yield
-        finally:
-            self._stream.wait_stream(torch.cuda.current_stream(device))
+        self._own, self._callers = self._streams(device), torch.cuda.current_stream(device)
+        self._event = torch.cuda.Event()
+        with torch.cuda.device(device):
+            self.join()
+            try:
+                yield
+            finally:
+                self._order(self._callers, self._own)
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Returns a function that starts a replay. `function` is also run once, for its one-off set-up."""
-        graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self._device.index]
-        with contextlib.ExitStack() as undo:
-            undo.callback(self.join)
-            undo.enter_context(self._on_own_stream())
+        graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self._own.device.index]
+
+        def record() -> Tensor:
             function()
             # A capture would make the random state unusable for other threads until it ends. Give it a copy.
             state = generator.graphsafe_get_state()
@@ -45,24 +47,34 @@ class Graphs:
             finally:
                 generator.graphsafe_set_state(state)
             try:
-                result = function()
+                return function()
             finally:
                 graph.capture_end()
-            self._last = graph
+
+        try:
+            result, self._last = self._on_own_stream(record), graph
+        finally:
+            self.join()
 
         def replay() -> Tensor:
-            with self._on_own_stream():
-                graph.replay()
+            self._on_own_stream(graph.replay)
             return result
 
         return replay
 
     def join(self) -> None:
         """Have the caller's stream wait for the replays so far. The host doesn't wait."""
-        torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        self._order(self._own, self._callers)
 
-    @contextlib.contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._stream):
-            yield
+    def _order(self, first: torch.cuda.Stream, then: torch.cuda.Stream) -> None:
+        self._event.record(first)
+        self._event.wait(then)
+
+    def _on_own_stream(self, function: Callable[[], Any]) -> Any:
+        """`torch.cuda.stream` would cost each token several times as much."""
+        self._order(self._callers, self._own)
+        torch.cuda.set_stream(self._own)
+        try:
+            return function()
+        finally:
+            torch.cuda.set_stream(self._callers)

@@ -68,7 +68,7 @@ class Step:
         self.is_checked = False  # Against the model's own step, on a real request.
         self.replay: Callable[[], Tensor]
         self.record: Record
-        self.output_type: Any
+        self.outputs: Any  # Each replay fills in their logits.
         self.operands: list[Tensor]  # The graph has only their addresses.
 
     def start(self, inputs: Inputs) -> Any:
@@ -76,8 +76,9 @@ class Step:
         for static, tensor in zip(self._tensors, inputs.tensors):
             static.copy_(tensor)
         if self._mask is not None:
-            self._mask[:, : inputs.mask.shape[1]] = inputs.mask  # type: ignore[union-attr]
-        return self.output_type(logits=self.replay())
+            self._mask.narrow(1, 0, inputs.mask.shape[1]).copy_(inputs.mask)  # type: ignore[union-attr]
+        self.replay()
+        return self.outputs
 
 
 class Steps:
@@ -149,7 +150,7 @@ class Steps:
 
         def forward() -> Tensor:
             outputs = pytorch.plain_call(model, **step.arguments, return_dict=True)
-            step.output_type = type(outputs)
+            step.outputs = outputs
             return outputs.logits
 
         recording = record(forward, step.given, self._snapshot, device)
@@ -170,6 +171,7 @@ class Steps:
 
         step.replay, step.operands = self.graphs.capture(advance), operands
         static.clear()
+        step.outputs = type(step.outputs)(logits=joined())
         static.check_windows(cache, joined)
         return step
 
