@@ -210,7 +210,7 @@ def _are_equal(name, ours, theirs):
             assert relations[0] == relations[1], f"it is, and shares, {relations[0]} for {relations[1]}"
             assert _order(a) == _order(b) or 0 in b.stride(), f"strides {a.stride()} for {b.stride()}"
     pairs = zip(tensors(ours), tensors(theirs), strict=True)
-    return name in UNINITIALISED or bool(torch.stack([(a == b).all() for a, b in pairs] or [torch.tensor(True)]).all())
+    return name in UNINITIALISED or all((a == b).all() for a, b in pairs)
 
 
 def _compare_values(ours, theirs, exact):

@@ -4,6 +4,7 @@ A seeded share of them runs by default. FUSECHAIN_OPINFO=1 runs them all.
 """
 
 import collections
+import math
 import os
 import random
 
@@ -14,12 +15,15 @@ import torch
 from fusechain.steps import DECOMPOSITIONS
 
 SHARE = float(os.environ.get("FUSECHAIN_OPINFO", 0.03))
+PARTS = math.ceil(8 * SHARE)  # Of each operation's samples, so that workers can share a long one.
 
 
+@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("name", opinfo.OPERATIONS)
-def test_each_sample_is_right_or_refused(name, kernels, record_property):
+def test_each_sample_is_right_or_refused(name, part, kernels, record_property):
     calls = [call for dtype in opinfo.DTYPES for call in opinfo.calls(name, dtype)]
     drawn = random.Random(name).sample(calls, min(len(calls), max(round(SHARE * len(calls)), 6)))
+    drawn = drawn[part::PARTS] or drawn[:1]
     outcomes, failures = collections.Counter(), []
     for call in drawn:
         try:

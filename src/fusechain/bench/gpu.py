@@ -37,6 +37,7 @@ class Gpu:
         torch.cuda.empty_cache()
 
     def peak_bytes(self, call: Call) -> int:
+        gc.collect()  # A first call leaves garbage.
         torch.cuda.reset_peak_memory_stats()
         call()
         return torch.cuda.max_memory_allocated()

@@ -9,7 +9,7 @@ from typing import Any
 from . import targets
 from .case import COMPILE, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
 from .host import YARDSTICK
-from .models.cases import GENERATE
+from .models.cases import DECODE, GENERATE
 from .record import ModelRow, Report, Row
 
 Cells = dict[str, str]
@@ -126,6 +126,11 @@ def _step(row: ModelRow) -> Cells:
     return {} if row.kind == GENERATE else _model("wall_ms", ".2f", row, miss="decode")
 
 
+def _outside(row: ModelRow) -> Cells:
+    """In a one-token step, our kernels are the products too."""
+    return {} if row.kind == DECODE else _model("outside_ms", ".3f", row, miss="outside")
+
+
 def _generation(row: ModelRow) -> Cells:
     if row.kind != GENERATE or not (cells := _model("wall_ms", ".2f", row, miss="generate")):
         return {}
@@ -148,7 +153,7 @@ def _offline_model(row: ModelRow) -> Cells:
 MODEL_TABLES: list[tuple[str, Callable[[ModelRow], Cells]]] = [
     ("generate(): wall time for each new token, the prompt's included, ms", _generation),
     ("Models: wall time of a step, ms", _step),
-    ("Models: GPU time outside products and attention, ms", partial(_model, "outside_ms", ".3f", miss="outside")),
+    ("Models: GPU time outside products and attention, ms", _outside),
     ("Models: first call with cold caches, s", partial(_model, "first_call_s", ".2f", miss="start")),
     ("Models: launches in a step", partial(_model, "launches", "d")),
     ("Models: peak memory, MB", partial(_model, "peak_mb", ".0f")),

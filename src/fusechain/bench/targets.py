@@ -152,7 +152,7 @@ def model_misses(row: ModelRow) -> list[str]:
         return [name for name in missed if missed[name]]
     least = DIFFUSION_SPEEDUP if row.kind == DIFFUSION else LANGUAGE_SPEEDUP
     missed = {
-        "outside": is_under(least, "outside_ms", LIGER, COMPILE),
+        "outside": row.kind != DECODE and is_under(least, "outside_ms", LIGER, COMPILE),
         "decode": row.kind == DECODE
         and (is_under(DECODE_SPEEDUP, "wall_ms", EAGER, LIGER) or is_under(1, "wall_ms", COMPILE)),
         "start": is_under(START_SPEEDUP, "first_call_s", COMPILE),

@@ -275,8 +275,9 @@ def _call_function(translator: Any, function: Any, args: list[Any], kwargs: dict
     kinds = [type(getattr(callee, "__self__", None)), callee, _type_of(owner)]
     if any(isinstance(kind, type) and issubclass(kind, random.Random | deque) for kind in kinds):
         _end_graph("it uses a deque, or draws a random number in Python")
-    is_pytorchs = translator.f_globals.get("__name__", "").startswith("torch.")
-    if OrderedDict in map(_type_of, (owner, *args[:1])) and not is_pytorchs:
+    # PyTorch's own never change their order, and neither do the parameters of a signature.
+    is_steady = translator.f_globals.get("__name__", "").partition(".")[0] in ("torch", "inspect")
+    if OrderedDict in map(_type_of, (owner, *args[:1])) and not is_steady:
         _end_graph("it uses an OrderedDict, whose order no guard sees")
     _dynamo.call_function(translator, function, args, kwargs)
     if hasattr(getattr(function, "wrapper_obj", None), "cache_info") and not translator.stack[-1].is_python_constant():

@@ -139,8 +139,12 @@ class Subgraph(Fused):
 
 
 def _keeps_batch(node: fx.Node) -> bool:
-    """Whether it reshapes a tensor, and gives its first size again as a number."""
-    if node.op != "call_method" or node.target not in ("view", "reshape") or not (wanted := varargs(node.args[1:])):
+    """Whether it reshapes or expands a tensor, and gives its first size again as a number."""
+    if (
+        node.op != "call_method"
+        or node.target not in ("view", "reshape", "expand")
+        or not (wanted := varargs(node.args[1:]))
+    ):
         return False
     own = value_of(node.all_input_nodes[0]).shape[:1]
     return isinstance(wanted[0], int) and wanted[0] > 1 and list(map(symbol_of, own)) == [wanted[0]]

@@ -101,7 +101,9 @@ class Fused:
         devices = {x.device: None for x in tensors if not (x.is_cpu and (x.dtype in _INDICES or not x.ndim))}
         devices = devices or {x.device: None for x in tensors}
         if len(devices) > 1:
-            raise ValueError(f"{self.name} got tensors on {' and '.join(map(str, devices))}; move them to one device")
+            may_be_valid = all(x.dtype in (torch.bool, torch.uint8) for x in tensors if x.is_cpu)  # Masks can index.
+            kind = UnsupportedError if may_be_valid and torch.device("cpu") in devices else ValueError
+            raise kind(f"{self.name} got tensors on {' and '.join(map(str, devices))}; move them to one device")
         return next(iter(devices), None)
 
     def private_buffers(self, traced: Trace) -> Collection[Node] | None:

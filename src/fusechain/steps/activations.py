@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
+import torch
 import torch.nn.functional as F
 
 from ..graph import sizes
@@ -86,9 +87,15 @@ def _expm1(x: Node) -> Node:
 
 decomposes("expm1")(lambda x: as_eager(_expm1, x, floating=True))
 decomposes("relu6")(lambda x: as_eager(_relu6, x))
-decomposes("hardswish")(lambda x: as_eager(lambda x: mul(mul(x, _relu6(add(x, 3))), 1 / 6), x))
 decomposes("mish")(lambda x: as_eager(lambda x: mul(x, tanh(_softplus(x))), x))
 decomposes("logsigmoid")(lambda x: as_eager(lambda x: sub(minimum(x, 0), log1p(exp(neg(absolute(x))))), x))
+
+
+@decomposes("hardswish")
+def _hardswish(x: Node) -> Node:
+    if x.dtype == torch.float64:
+        raise UnsupportedError("hardswish in float64, where PyTorch's GPU kernel has fp32's value of 1/6")
+    return as_eager(lambda x: mul(mul(x, _relu6(add(x, 3))), 1 / 6), x)
 
 
 @decomposes("F.glu", probe=lambda x, dim=-1: F.silu(x))

@@ -23,11 +23,18 @@ def _centred(x: Node, axes: Sequence[int]) -> Node:
     count = count_of(x, axes)
     shrink = 2.0 ** -count.bit_length()
     shrunk = total(mul(x, shrink), axes)
-    average = mul(shrunk, 2) if count.bit_count() == 1 else div(shrunk, count * shrink)
+    average = _quotient(shrunk, count * shrink)
     if convert.made(x) and x.operands[0].dtype.itemsize == 2:  # Equal values of so few bits have an exact sum.
         return sub(x, average)
-    rough = sub(x, detach(average))
-    return sub(rough, div(total(rough, axes), count))
+    rough = detach(average)
+    return sub(x, add(rough, _quotient(total(sub(x, rough), axes), count)))
+
+
+def _quotient(x: Node, divisor: float) -> Node:
+    """It is exact where a quotient can be. A real division is a subroutine, whose call costs 20 registers."""
+    inverse = 1 / divisor if divisor else math.nan
+    rough = mul(x, inverse)
+    return rough if math.frexp(divisor)[0] == 0.5 else fma(detach(fma(rough, -divisor, x)), inverse, rough)
 
 
 def _root(x: Node) -> Node:
@@ -157,7 +164,10 @@ def _normalized(x: Node, shape: Any, weight: Node | None, bias: Node | None, eps
     for name, given in shapes.items():
         if given is not None and (found := [known.pin(size) for size in given]) != expected:
             raise RuntimeError(f"normalized_shape is {expected}, but {name} has {found}")
+    if not x.dtype.is_floating_point:
+        raise UnsupportedError(f"a norm of {x.dtype}")
     row = cast(x, wide(x.dtype))
+    eps = torch.finfo(row.dtype).eps if eps is None else eps
     if centre:
         row = _centred(row, axes)
     row = mul(row, rsqrt(add(mean_of(mul(row, row), axes), eps)))
@@ -184,5 +194,4 @@ def _layer_norm(
 
 @decomposes("rms_norm", probe=_over_last_axes(torch.rms_norm))
 def _rms_norm(x: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Node:
-    eps = torch.finfo(wide(x.dtype)).eps if eps is None else eps
     return _normalized(x, normalized_shape, weight, None, eps, centre=False)

@@ -88,6 +88,9 @@ class Tracer(TorchFunctionMode):
         if destination is not None:
             if result.dtype == torch.bool and destination.tracked and torch.is_grad_enabled():
                 raise UnsupportedError("a truth value written over a value that has a gradient")
+            is_narrowed = result.dtype != destination.dtype and not destination.dtype.is_floating_point
+            if is_narrowed and func.__name__.startswith(("clamp", "clip")):
+                raise UnsupportedError("bounds of a wider dtype in place, which PyTorch's devices treat differently")
             self._write(destination, (), Store(destination.node, casts.cast(result, destination.dtype)), proxies)
             return destination
         places = iter(orders or ())
