@@ -67,7 +67,7 @@ lock = _dynamo.lock
 
 _SETTINGS = {
     "automatic_dynamic_shapes": True,
-    "specialize_float": True,
+    "specialize_float": False,
     "skip_nnmodule_hook_guards": False,
     "optimize_ddp": False,
     "skip_guards_on_constant_func_defaults": False,

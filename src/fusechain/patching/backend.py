@@ -104,6 +104,7 @@ class _Rewriter:
         self.module, self.record = module, record
         tidying.name_sizes(module.graph)
         tidying.bind_replaced(module.graph)
+        tidying.name_updated_parts(module.graph)
         self.operations = classify(module.graph)
         tidying.drop_unused(module.graph, self.operations)
         tidying.unite_storages(self.operations)
@@ -117,14 +118,16 @@ class _Rewriter:
         while True:
             self.when = cutting.slots(self.operations)
             self._choose(cutting.groups(self.operations, self.when))
+            refused = {node: reason for group, reason in self.refused.items() for node in group.rows}
+            optional = [node for node in refused if self.operations[node].is_optional]
             # Unfused, an operation in place changes its tensor for real, so the others must be cut around it.
-            updates = [
-                (n, why) for group, why in self.refused.items() for n in group.rows if self.operations[n].updates
-            ]
-            if not updates:
+            updates = [] if optional else [node for node in refused if self.operations[node].updates]
+            for node in optional:
+                self.operations[node] = Operation(Role.FIXED, "" if is_product(node) else refused[node], 1)
+            for node in updates:
+                self.operations[node] = Operation(Role.BARRIER, refused[node], 1, updates=True)
+            if not (optional or updates):
                 break
-            for node, reason in updates:
-                self.operations[node] = Operation(Role.BARRIER, reason, 1, updates=True)
 
     def _choose(self, groups: list[Group]) -> None:
         self.fused, self.refused = {}, {}
@@ -166,7 +169,9 @@ class _Rewriter:
         is_even = len({repr((x.shape, x.stride())) for x in tensors if x.ndim}) <= 1
         # In place, it would change a tensor that an earlier subgraph has saved for its backward.
         is_hazard = self.operations[node].updates and any(x.requires_grad for x in tensors)
-        return self.operations[node].reduces or not is_even or is_hazard
+        operation = self.operations[node]
+        gains = is_product(node) if operation.is_optional else operation.reduces or not is_even
+        return gains or is_hazard
 
     def rewritten(self) -> fx.GraphModule:
         graph, values = fx.Graph(), dict[fx.Node, Any]()
@@ -215,7 +220,10 @@ class _Rewriter:
 
         self.record.entries += [entry(group.rows) for group in self.fused]
         self.record.entries += [entry(group.rows, reason) for group, reason in self.refused.items()]
-        own = {node: function for node in self.operations if (function := fused_function_of(node))}
+        joined = {node for group in self.fused for node in group.rows}
+        own = {
+            node: function for node in self.operations if node not in joined and (function := fused_function_of(node))
+        }
         self.record.entries += [Entry(function.__name__, places_of(node)[-1], 1) for node, function in own.items()]
         others = {node: found.reason for node, found in self.operations.items() if found.reason and node not in own}
         self.record.entries += [entry([node], reason) for node, reason in others.items()]

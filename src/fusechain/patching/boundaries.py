@@ -19,8 +19,10 @@ from torch.nn import Module
 
 from ..internals import dynamo, pytorch
 from .roles import places_of
+from .wrappers import wrappers_of
 
 LINE_NODES = 64  # From one line, once sizes have changed. More come from a loop over tokens.
+WRAPS = "it wraps a module's forward, which is captured apart"
 _TRIES = (ast.Try, getattr(ast, "TryStar", ast.Try))
 
 
@@ -52,8 +54,7 @@ def opaque_functions(modules: Iterable[Module], states: Iterable[type]) -> Itera
     calls = [(hook, "it is a hook") for table in pytorch.GLOBAL_HOOKS for hook in table.values()]
     for module in modules:
         calls += [(hook, "it is a hook") for table in pytorch.hook_tables(module) for hook in table.values()]
-        if isinstance(forward := vars(module).get("forward"), functools.partial):
-            calls.append((forward, "another library has taken over the module's forward"))
+        calls += [(wrapper, WRAPS) for wrapper in wrappers_of(module)]
     for owner in (owner for kind in states for owner in kind.__mro__):
         methods = [method for name, method in vars(owner).items() if not name.startswith(("__getattr", "__setattr"))]
         calls += [(method, "its object keeps state for each layer") for method in methods]

@@ -13,8 +13,9 @@ from typing import Any
 
 from torch.nn import Module
 
+from ..graph.tree import tensors_in
 from ..internals import dynamo
-from . import boundaries
+from . import boundaries, wrappers
 from .definitions import Definitions
 from .report import Report, place
 
@@ -32,7 +33,8 @@ class Capture(dynamo.Capturer):
         self._report, self._modules, self._methods = report, modules, methods
         self._settled: dict[int, tuple[types.CodeType, Any]] = {}  # By identity, as hashing code is slow.
         self._state_classes: set[type] = set()
-        self.opens_sizes = False  # From the first capture on. That takes three times as long.
+        self._shapes: dict[Any, list[Any]] = {}  # Of each function's tensors, at its first capture.
+        self.opens_sizes = False  # A capture then takes three times as long.
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outside, settled = dynamo.set_callback(self), len(self._settled)
@@ -65,8 +67,9 @@ class Capture(dynamo.Capturer):
         opaque = dict(boundaries.opaque_functions(modules, self._state_classes))
         for function, reason in opaque.items():
             if function.__code__ is code:
-                return self._settle(code, reason, callees_too=True)
-        if not dynamo.has_tensor(frame):
+                return self._settle(code, reason, callees_too=reason is not boundaries.WRAPS)
+        around = {function.__code__ for function, reason in opaque.items() if reason is boundaries.WRAPS}
+        if not dynamo.has_tensor(frame) or (around and wrappers.is_wrappers_own(code, around, modules)):
             return self._settle(code)
         if reason := boundaries.frame_objection(frame):
             return self._settle(code, reason, callees_too=True)
@@ -74,6 +77,9 @@ class Capture(dynamo.Capturer):
             return self._settle(code, f"it was captured {CAPTURES} times, and other calls run in PyTorch")
         if _log.isEnabledFor(logging.INFO):
             _log.info("capturing %s: %s", _name(code), self.why_missed(frame))
+        shapes = [x.shape for x in tensors_in(arguments)]
+        earlier = self._shapes.setdefault((id(code), *map(len, shapes)), shapes)
+        self.opens_sizes |= earlier != shapes  # Once one size has changed, the others will.
         options: Any = {"open_sizes": self.opens_sizes, "open_ints": boundaries.layer_numbers(modules)}
         if not (verdict := self.convert(frame, cache_entry, opaque=opaque, objection=_objection, **options)):
             return self._settle(code, "Dynamo can't take it whole, so what it calls is captured apart")

@@ -21,7 +21,7 @@ from ..internals import pytorch
 from ..kernel.launch import driver
 from ..runtime import modes
 from ..tracing.closure_scan import is_users
-from . import replay
+from . import replay, wrappers
 from .definitions import Definitions
 from .report import COMPILED, Report
 
@@ -172,12 +172,22 @@ class _Call:
         return self._run(module, args, kwargs)
 
     def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not wrappers.checkpoints_itself(module):
+            return self._enter(module, None, args, kwargs)
+        with wrappers.entering_checkpoint(
+            module, lambda call, *args, **kwargs: self._enter(module, call, args, kwargs)
+        ):
+            return self._enter(module, None, args, kwargs)
+
+    def _enter(self, module: nn.Module, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run `call`, which leads to the module's `forward`, or else the module."""
+        call = call or pytorch.bound_plain_call(module)
         if checkpoint := pytorch.Checkpoint.current():
             modes.keep_for_recomputation()
             hooked = [bool(table) for table in self._hooks]
             checkpoint.recompute_within(functools.partial(self._as_before, module, hooked), key=self)
         if modes.UNFUSED.get() or pytorch.is_traced():
-            return pytorch.plain_call(module, *args, **kwargs)
+            return call(*args, **kwargs)
         if not self._has_run:
             return self._first_call(module, args, kwargs)
         owner = self.owner
@@ -190,13 +200,13 @@ class _Call:
         if owner.redefinitions > REDEFINITIONS:
             owner.report.uncaptured["All of it"] = "its methods keep being replaced, and each would be captured anew"
         if self._part is Part.PLAIN or owner.redefinitions > REDEFINITIONS:
-            return pytorch.plain_call(module, *args, **kwargs)
+            return call(*args, **kwargs)
         capture = owner.captures[any(self._hooks), bool(checkpoint) or self._is_recomputing]
         if self._is_pytorchs:
             if any(pytorch.hook_tables(module)):
                 owner.report.uncaptured[type(module).__name__] = "it is one of PyTorch's own modules, and has a hook"
             return capture.run(pytorch.plain_call, (module, *args), kwargs)
-        return capture.run(pytorch.bound_plain_call(module), args, kwargs)
+        return capture.run(call, args, kwargs)
 
     @contextlib.contextmanager
     def _as_before(self, module: nn.Module, hooked: list[bool]) -> Iterator[None]:
@@ -220,7 +230,7 @@ class _Call:
         if self._part is Part.MINOR and not owner.has_run_block:
             reason = "it prepares the blocks' inputs, which would gain too little for the time to compile"
             self._part, owner.report.uncaptured[f"{type(module).__name__}.forward"] = Part.PLAIN, reason
-        result = self._run(module, args, kwargs)
+        result = self._enter(module, None, args, kwargs)
         owner.waiting.discard(self)
         # A wrapper such as PEFT's may go round the model's own call.
         if (module is owner.root() or (was_waiting and not owner.waiting)) and not owner.report.fused:

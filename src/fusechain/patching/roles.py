@@ -21,6 +21,7 @@ from ..graph.tree import leaves, map_leaves, tensors_in
 from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
 from ..kernel.launch import driver
+from ..runtime.compiled import fused_function_of
 from ..steps import DECOMPOSITIONS
 from ..tracing.arguments import PLAIN, Arguments, example_value
 from ..tracing.proxy import Proxy, Unreadable
@@ -48,6 +49,7 @@ class Operation:
     reduces: bool = False
     broadcasts: bool = False
     updates: bool = False  # It changes its first argument.
+    is_optional: bool = False  # If its group is refused, the others are tried without it.
     ends_chain: bool = False  # Only a later launch can read its result.
 
 
@@ -56,13 +58,21 @@ def symbol_of(size: Any) -> Any:
     return pytorch.size_expression(size) if isinstance(size, torch.SymInt | torch.SymFloat) else size
 
 
+def update_part(whole: Tensor, index: Any, method: str, *args: Any, **kwargs: Any) -> None:
+    getattr(whole[index], method)(*args, **kwargs)
+
+
 def name_of(node: fx.Node) -> str:
+    if node.target is update_part:
+        return str(node.args[2])
+    if function := fused_function_of(node):
+        return function.__name__
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
 
 
 def is_product(node: fx.Node) -> bool:
     """Whether it is a matrix product, a convolution or attention."""
-    return bool(_PRODUCTS.fullmatch(name_of(node)))
+    return not fused_function_of(node) and bool(_PRODUCTS.fullmatch(name_of(node)))
 
 
 def places_of(node: fx.Node) -> list[str]:
@@ -124,6 +134,8 @@ def _classify(node: fx.Node, is_alias: bool) -> Operation:
     value = value_of(node)
     if node.op not in ("call_function", "call_method"):
         return Operation(Role.BARRIER if node.op in ("output", "call_module") else Role.FIXED)
+    if node.target == "item":  # Dynamo passes an open float as a tensor on the host, and reads it back.
+        return Operation(Role.FIXED)
     if _is_number(value) and _is_known(node):
         return Operation(Role.FREE)
     try:
@@ -174,7 +186,9 @@ def _is_ordinary(tensor: Tensor) -> bool:
 def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
     """Run the one operation on proxies."""
     function: Any = node.target
-    if not (node.op == "call_method" or function in DECOMPOSITIONS or getattr(function, "__module__", "") in _PYTHON):
+    is_ours = bool(fused_function_of(node))
+    is_known = function in DECOMPOSITIONS or function is update_part or getattr(function, "__module__", "") in _PYTHON
+    if not (node.op == "call_method" or is_known or is_ours):
         raise UnsupportedError("it isn't a row operation that fuse knows")
     results = tensors_in(value_of(node))
     tensors = [*results, *(x for other in node.all_input_nodes for x in tensors_in(value_of(other)))]
@@ -202,6 +216,8 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
         raise UnsupportedError(f"fuse doesn't take this form of the call ({error})") from None
     finally:
         sizes.ACTIVE.reset(token)
+    if is_ours and (tracer.changed or is_alias or any(isinstance(step, Product | Unreadable) for step in steps)):
+        raise UnsupportedError("it is a fused function already")
     if not tracer.changed and (is_alias or (args and result is args[0])):
         return Operation(Role.FREE)
     if _is_sole_write(node):
@@ -209,16 +225,20 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
     if any(isinstance(step, Product) for step in steps):
         if not _is_for_one_token(node) or "out" in node.kwargs:
             raise UnsupportedError("cuBLAS is faster")
-        return Operation(Role.ROW, reduces=True)
-    if any(isinstance(step, Gather | Unreadable) for step in steps):
-        raise UnsupportedError("only PyTorch reports an index out of range")
+        return Operation(Role.ROW, reduces=True, is_optional=True)
+    is_look_up = any(isinstance(step, Gather) for step in steps)
+    if any(isinstance(step, Unreadable) for step in steps) or (is_look_up and tracer.changed):
+        raise UnsupportedError("it writes by index")
     if any(map(_is_transposed, tensors)):
         raise UnsupportedError("a tensor's last axis isn't the one along which it lies in memory")
     if "out" in node.kwargs:
         raise UnsupportedError("it has out=")
     launches = 0 if name_of(node).startswith(("empty", "new_empty")) else 1
     broadcasts = any(isinstance(step, Expand) for step in steps)
-    return Operation(Role.ROW, "", launches, bool(reductions), broadcasts, bool(tracer.changed))
+    is_optional = is_ours or is_look_up
+    return Operation(
+        Role.ROW, "", launches, bool(reductions), broadcasts, bool(tracer.changed), is_optional=is_optional
+    )
 
 
 def _is_across_rows(reduction: Reduction) -> bool:

@@ -32,6 +32,7 @@ from .report import Record
 from .roles import Operation, example, is_product, name_of, storages_of, symbol_of
 
 PLANS = 8  # One serves all leading sizes. A subgraph that needs more has a width that keeps changing.
+LARGE_MASK = 2**16  # Elements. Fusing the work on fewer integers isn't worth a kernel's compilation.
 
 
 class Source:
@@ -116,8 +117,9 @@ class Subgraph(Fused):
         """Raise unless it suits a kernel, and start to compile that. `tokens` are the sizes that will vary."""
         results = tensors_in([value_of(node) for node in group.outputs])
         device, args = results[0].device, source.arguments(lambda node: example(value_of(node)))
-        if not source.tensors or not any(result.is_floating_point() for result in results):
-            raise UnsupportedError("it works on masks or positions, or makes a constant")
+        is_large = any(example(result).numel() >= LARGE_MASK or result.dtype == torch.int8 for result in results)
+        if not source.tensors or not (is_large or any(result.is_floating_point() for result in results)):
+            raise UnsupportedError("it works on a few masks or positions, or makes a constant")
         with torch.set_grad_enabled(any(result.requires_grad for result in results)):
             traced = trace(self.function, args, {}, device)
             tracked = differentiable(traced, partial(Runner, names=traced.names), self.private_buffers(traced))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import operator
+import re
 import sys
 import types
 from typing import Any
@@ -12,7 +14,12 @@ from torch import Tensor, fx
 
 from ..graph.tree import tensors_in
 from ..internals.dynamo import is_plain_function, set_value, value_of
-from .roles import Operation, Role, is_product, name_of, storages_of, symbol_of
+from .roles import Operation, Role, is_product, name_of, storages_of, symbol_of, update_part
+
+_RESHAPING = (
+    r"(\w*squeeze|t|transpose|swap\w+|resize\w*|as_strided|set|detach|requires_grad)_|.*(grad_enabled|inference).*"
+)
+_AUGMENTED = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
 
 
 def name_sizes(graph: fx.Graph) -> None:
@@ -49,6 +56,28 @@ def bind_replaced(graph: fx.Graph) -> None:
 def _replace(node: fx.Node, new: Any, keep: Any = lambda user: False) -> None:
     for user in [user for user in node.users if not keep(user)]:
         user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), lambda old: new if old is node else old)
+
+
+def name_updated_parts(graph: fx.Graph) -> None:
+    """Write ``x[index].add_(y)`` as one change to `x`, which a chain can follow."""
+    # The part is taken again where it is changed, so no shape, history or mode may have changed in between.
+    is_plain = not any(re.fullmatch(_RESHAPING, name_of(node)) for node in graph.nodes if node.op.startswith("call"))
+    for node in list(graph.nodes) if is_plain else ():
+        is_method = node.op == "call_method" and re.fullmatch(r"[a-z]\w*[^_]_", str(node.target))
+        part: Any = node.args[0] if is_method or node.target in _AUGMENTED else None
+        if getattr(part, "target", None) is not operator.getitem or not isinstance(value_of(part.args[0]), Tensor):
+            continue
+        whole, index = part.args
+        if whole.op == "placeholder" or not storages_of(part) & storages_of(whole):
+            continue
+        with graph.inserting_before(node):
+            method = node.target if is_method else f"__{node.target.__name__}__"
+            update = graph.call_function(update_part, (whole, index, method, *node.args[1:]), node.kwargs)
+            again = graph.call_function(operator.getitem, (whole, index))
+        update.meta, again.meta = node.meta | {"name": method}, dict(part.meta)
+        set_value(update, None)
+        node.replace_all_uses_with(again)
+        graph.erase_node(node)
 
 
 def drop_unused(graph: fx.Graph, operations: dict[fx.Node, Operation]) -> None:

@@ -82,6 +82,12 @@ class Tracer(TorchFunctionMode):
             path = path_between(given[0][0], result.target, View | Gather)
             self._write(args[0], path or (), result, proxies)
             return args[0] if func.__name__.endswith("copy_") else None
+        if isinstance(destination, Proxy) and isinstance(
+            result, Node
+        ):  # A size of 1 can't grow past the destination's.
+            for own, wanted in zip(reversed(result.shape), reversed(destination.node.shape)):
+                if sizes.current().hint(own) == sizes.current().resolve(wanted) == 1:
+                    sizes.current().pin(own)
         if decomposition.probe and proxies and not (decomposition.kind == "maybe view" and result is proxies[0].node):
             probe = func if decomposition.probe is True else decomposition.probe
             result, orders = self._as_in_eager(result, decomposition, given, probe, call, destination is not None)
