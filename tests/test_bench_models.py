@@ -13,8 +13,10 @@ from fusechain.bench.case import OURS
 from fusechain.bench.compare import relative_error
 from fusechain.bench.gpu import Gpu
 from fusechain.bench.measure import Settings
-from fusechain.bench.models import cases, generation, runner, timeline
-from fusechain.bench.record import Figures, KernelTime, ModelRow, Report
+from fusechain.bench.models import cases, generation, runner
+from fusechain.bench.record import Figures, ModelRow, Report
+from fusechain.tools import timeline
+from fusechain.tools.timeline import KernelTime
 
 
 @pytest.mark.parametrize("case", [*cases.CASES, *generation.CASES[::6]], ids=lambda case: case.name)

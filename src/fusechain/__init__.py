@@ -16,6 +16,7 @@ from .runtime.fuse import fuse
 from .runtime.modes import unfused
 from .tools.explain import Explanation, explain
 from .tools.prewarm import prewarm
+from .tools.profile import Profile, profile
 from .tools.verify import Verification, verify
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "NVFP4",
     "BlockFormat",
     "Explanation",
+    "Profile",
     "Quantized",
     "Report",
     "UnsupportedError",
@@ -47,6 +49,7 @@ __all__ = [
     "nn",
     "patch",
     "prewarm",
+    "profile",
     "qk_norm_rope",
     "qk_norm_rope_cache",
     "quantize",

@@ -1,10 +1,12 @@
 """The ``fusechain`` command."""
 
 import argparse
+import json
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +14,7 @@ from pathlib import Path
 import torch
 
 from .bench import machine, offline, plots, runner, suites, tables
+from .bench.architectures import survey, tiny
 from .bench.case import BASELINES, LIBRARIES, OURS, is_installed
 from .bench.measure import PARTS, Settings
 from .bench.models import runner as model_runner
@@ -90,6 +93,15 @@ def _report(args: argparse.Namespace) -> int:
     return 0
 
 
+def _architectures(args: argparse.Namespace) -> int:
+    jobs = args.jobs or (_default_jobs() if torch.cuda.is_available() else len(os.sched_getaffinity(0)))
+    outcomes = survey.run(suites.select(tiny.names(), args.filters), jobs)
+    if args.json:
+        args.json.write_text(json.dumps(list(map(asdict, outcomes)), indent=1))
+    print(survey.render(outcomes))
+    return int(any(outcome.fault for outcome in outcomes))
+
+
 def _info(_: argparse.Namespace) -> int:
     print("\n".join(f"{name}: {value}" for name, value in machine.diagnose().items()))
     return 0
@@ -156,6 +168,15 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="stop compiling after this long and time what is ready (default: %(default)s)",
     )
+
+    every = commands.add_parser(
+        "architectures",
+        help="patch a tiny model of every class in transformers and diffusers, and compare it with eager",
+    )
+    every.set_defaults(command=_architectures)
+    every.add_argument("filters", nargs="*", metavar="FILTER", help="as for bench")
+    every.add_argument("--json", type=Path, metavar="FILE", help="save the results, with each model's report")
+    every.add_argument("--jobs", type=_positive, metavar="N", help="processes (default: one a core, as memory allows)")
 
     report = commands.add_parser("report", help="print the results saved by `bench --json` as Markdown tables")
     report.set_defaults(command=_report)

@@ -3,16 +3,14 @@
 import gc
 import random
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ..tools import timeline
 from .case import Call
-
-CLOCK_MARGIN_S = 0.01  # The profiler drops a kernel that the GPU's clock puts outside the host's window.
 
 
 @dataclass
@@ -43,17 +41,7 @@ class Gpu:
         return torch.cuda.max_memory_allocated()
 
     def profile(self, call: Call, count: int) -> list[tuple[str, float, float]]:
-        """The name, start and end, in µs, of every kernel and copy in `count` calls."""
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-            time.sleep(CLOCK_MARGIN_S)
-            for _ in range(count):
-                call()
-                self.synchronize()
-            time.sleep(CLOCK_MARGIN_S)
-        on_gpu = [event for event in profiler.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
-        if not on_gpu:
-            raise RuntimeError("the profiler saw no kernel")
-        return [(e.name, e.time_range.start, e.time_range.end) for e in on_gpu if not e.is_user_annotation]
+        return timeline.record(call, count)
 
     def require_health(self) -> None:
         """Raise if a stray access or a broken capture has left this process unable to go on."""

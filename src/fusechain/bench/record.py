@@ -7,8 +7,9 @@ import sys
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..tools.timeline import KernelTime
 from .case import LIBRARIES, SWEEP, Case
 
 WHOLE_CASE = "case"  # Stands for a contender's name where a failure is nobody's in particular.
@@ -60,13 +61,6 @@ class Row:
     def valid(self, times: dict[str, float]) -> dict[str, float]:
         """A contender with a wrong result is timed for whoever debugs it, but is never shown or compared."""
         return {name: value for name, value in times.items() if name not in self.failures}
-
-
-class KernelTime(NamedTuple):
-    name: str
-    is_product: bool
-    launches: float
-    us: float
 
 
 @dataclass

@@ -41,6 +41,9 @@ TRACER_TENSORS = {
 pad = find("torch._C._nn:pad", torch.nn.functional.pad)  # What Dynamo records for `F.pad`.
 
 
+top_function_mode = find("torch.overrides:_get_current_function_mode")
+
+
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode AD is on."""
     return _transforms_active() or _forward_ad._current_level >= 0

@@ -19,8 +19,19 @@ from ..kernel.launch import driver
 from ..runtime.compiled import arguments_of, fused_function_of
 from . import cutting, tidying
 from .cutting import Group
-from .report import COMPILED, Entry, Record, Report
-from .roles import Operation, Role, changed_by, classify, is_product, name_of, places_of, storages_of, symbol_of
+from .report import COMPILED, ONE_KERNEL, Entry, Record, Report
+from .roles import (
+    Operation,
+    Role,
+    bytes_moved,
+    changed_by,
+    classify,
+    is_product,
+    name_of,
+    places_of,
+    storages_of,
+    symbol_of,
+)
 from .subgraphs import Source, Subgraph
 from .watching import WATCHER
 
@@ -123,7 +134,8 @@ class _Rewriter:
             # Unfused, an operation in place changes its tensor for real, so the others must be cut around it.
             updates = [] if optional else [node for node in refused if self.operations[node].updates]
             for node in optional:
-                self.operations[node] = Operation(Role.FIXED, "" if is_product(node) else refused[node], 1)
+                is_row = not is_product(node)
+                self.operations[node] = Operation(Role.FIXED, refused[node] * is_row, is_row)
             for node in updates:
                 self.operations[node] = Operation(Role.BARRIER, refused[node], 1, updates=True)
             if not (optional or updates):
@@ -154,13 +166,13 @@ class _Rewriter:
         results = tensors_in([value_of(node) for node in group.outputs])
         working = [node for node in group.rows if self.operations[node].launches or is_product(node)]
         if not results or not working or (len(working) == 1 and not self._gains_alone(working[0])):
-            return "it is one kernel already"
+            return ONE_KERNEL
         touched = {storage for node in (*group.inputs, *group.outputs) for storage in storages_of(node)}
         if any(result.requires_grad for result in results):
             for node, operation in self.operations.items():
                 is_later = operation.role is Role.BARRIER and self.when[node] > self.when[group.rows[0]]
                 if is_later and operation.launches and not touched.isdisjoint(changed_by(node)):
-                    return "the backward would need a tensor that the model changes in place"
+                    return "the backward would need a tensor that the model changes in place; make a new tensor there"
         return ""
 
     def _gains_alone(self, node: fx.Node) -> bool:
@@ -214,19 +226,23 @@ class _Rewriter:
         return graph.call_function(checkpointed, fx.node.map_arg(node.args[1:], emit))
 
     def _record(self) -> None:
-        def entry(rows: Sequence[fx.Node], reason: str = "") -> Entry:
-            launches = sum(self.operations[node].launches for node in rows)
-            return Entry(" ".join(name_of(node).strip("_") for node in rows), places_of(rows[0])[-1], launches, reason)
+        def add(rows: Sequence[fx.Node], reason: str = "") -> None:
+            working = [node for node in rows if self.operations[node].launches]
+            entry = Entry(
+                " ".join(name_of(node).strip("_") for node in rows), places_of(rows[0])[-1], len(working), reason
+            )
+            self.record.entries.append(entry)
+            for node in working:
+                operands = tensors_in([value_of(other) for other in node.all_input_nodes])
+                self.record.bytes[entry] += bytes_moved(operands, tensors_in(value_of(node)) or operands[:1])
 
-        self.record.entries += [entry(group.rows) for group in self.fused]
-        self.record.entries += [entry(group.rows, reason) for group, reason in self.refused.items()]
         joined = {node for group in self.fused for node in group.rows}
-        own = {
-            node: function for node in self.operations if node not in joined and (function := fused_function_of(node))
-        }
-        self.record.entries += [Entry(function.__name__, places_of(node)[-1], 1) for node, function in own.items()]
-        others = {node: found.reason for node, found in self.operations.items() if found.reason and node not in own}
-        self.record.entries += [entry([node], reason) for node, reason in others.items()]
+        own = [node for node in self.operations if node not in joined and fused_function_of(node)]
+        for group in (*self.fused, *self.refused):
+            add(group.rows, self.refused.get(group, ""))
+        for node, operation in self.operations.items():
+            if operation.reason or node in own:
+                add([node], operation.reason * (node not in own))
         results = [*own, *(group.outputs[0] for group in self.fused)]
         devices = {x.device for node in results for x in tensors_in(value_of(node))}
         self.record.is_on_gpu |= any(map(driver.target_of, devices))

@@ -8,6 +8,7 @@ import functools
 import itertools
 import logging
 import sys
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -23,9 +24,12 @@ from ..runtime import modes
 from ..tracing.closure_scan import is_users
 from . import replay, wrappers
 from .definitions import Definitions
-from .report import COMPILED, Report
+from .report import COMPILED, Entry, Report
 
 REDEFINITIONS = 8  # How often a model's methods may be replaced before it is left to PyTorch.
+FEW_LAUNCHES = 3  # A block with no more than these, and no chain, is worth no warning.
+PREPARES = "it prepares the blocks' inputs, which would gain too little for the time to compile"
+OUTSIDE = "it lies outside the blocks; to fuse it, move it into a function under @fc.fuse"
 _log = logging.getLogger(__name__)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _UNPATCHED = Report("The model", uncaptured={"All of it": "this release of PyTorch has moved what capturing needs"})
@@ -74,6 +78,11 @@ def patch_of(model: nn.Module) -> Patch | None:
     return call.owner if isinstance(call, _Call) and call.owner.root() is model else None
 
 
+def is_captured(module: nn.Module) -> bool:
+    call = pytorch.call_override(module)
+    return isinstance(call, _Call) and call.part is not Part.PLAIN
+
+
 class Patch:
     """It holds the model weakly, so that deleting the model frees its memory at once."""
 
@@ -84,6 +93,8 @@ class Patch:
         self.root, self.report = weakref.ref(model), Report(type(model).__name__)
         self.waiting: set[_Call] = set()  # Modules to capture that haven't run yet.
         self.has_run_block, self.redefinitions, self.replays = False, 0, replay.Replays()
+        self.fused_classes, self.has_warned = set[type](), False
+        self.census = threading.local()  # Its `running` is there during the model's first call.
         modules = functools.partial(_modules, self.root)
         backend = Backend(self.report)
         for device in {parameter.device for parameter in model.parameters()}:
@@ -114,6 +125,24 @@ class Patch:
                 pytorch.set_call_override(module, _Call(self, module, Part.MINOR if is_minor else Part.MAIN))
             elif module is model:
                 pytorch.set_call_override(module, _Call(self, module, Part.PLAIN))
+
+    @contextlib.contextmanager
+    def counting(self, model: nn.Module) -> Iterator[None]:
+        """Fill in the report's row work outside the captures."""
+        from .census import Census  # It imports Dynamo.
+
+        # Under any mode, PyTorch's own attention leaves its fast path, which gives other results for padding.
+        if not pytorch.top_function_mode or any(isinstance(each, nn.MultiheadAttention) for each in model.modules()):
+            yield
+            return
+        with contextlib.ExitStack() as undo:
+            self.census.running = census = undo.enter_context(Census())
+            undo.callback(delattr, self.census, "running")
+            yield
+        for where, names in census.operations.items():
+            entry = Entry(" ".join(dict.fromkeys(names)), where, census.launches[where], OUTSIDE)
+            self.report.outside.entries.append(entry)
+            self.report.outside.bytes[entry] = census.bytes[where]
 
     def open_sizes(self) -> None:
         for capture in self.captures.values():
@@ -153,7 +182,7 @@ class _Call:
     """Stands in `Module.compile`'s place, which a copy or a pickle of the module leaves empty."""
 
     def __init__(self, owner: Patch, module: nn.Module, part: Part) -> None:
-        self.owner, self._module, self._part = owner, weakref.ref(module), part
+        self.owner, self._module, self.part = owner, weakref.ref(module), part
         inner = [inner for inner in module.modules() if inner is not module]
         self._hooks = [*pytorch.GLOBAL_HOOKS, *(table for each in inner for table in pytorch.hook_tables(each))]
         # Dynamo starts no capture in PyTorch's own modules, but follows a call into them.
@@ -199,8 +228,12 @@ class _Call:
             owner.redefinitions += 1
         if owner.redefinitions > REDEFINITIONS:
             owner.report.uncaptured["All of it"] = "its methods keep being replaced, and each would be captured anew"
-        if self._part is Part.PLAIN or owner.redefinitions > REDEFINITIONS:
+        owner.report.outside.runs += module is owner.root() and self.part is Part.PLAIN
+        if self.part is Part.PLAIN or owner.redefinitions > REDEFINITIONS:
             return call(*args, **kwargs)
+        if (census := getattr(owner.census, "running", None)) and census.is_counting:
+            with census.paused():
+                return self._enter(module, call, args, kwargs)
         capture = owner.captures[any(self._hooks), bool(checkpoint) or self._is_recomputing]
         if self._is_pytorchs:
             if any(pytorch.hook_tables(module)):
@@ -226,15 +259,30 @@ class _Call:
 
     def _first_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         owner, was_waiting, self._has_run = self.owner, self in self.owner.waiting, True
-        owner.has_run_block |= self._part is Part.MAIN
-        if self._part is Part.MINOR and not owner.has_run_block:
-            reason = "it prepares the blocks' inputs, which would gain too little for the time to compile"
-            self._part, owner.report.uncaptured[f"{type(module).__name__}.forward"] = Part.PLAIN, reason
-        result = self._enter(module, None, args, kwargs)
+        report, is_root = owner.report, module is owner.root()
+        owner.has_run_block |= self.part is Part.MAIN
+        if self.part is Part.MINOR and not owner.has_run_block:
+            self.part, report.uncaptured[f"{type(module).__name__}.forward"] = Part.PLAIN, PREPARES
+        chains, graphs, left = (
+            report.fused.total(),
+            sum(record.runs for record in report.records),
+            report.launches_after,
+        )
+        with owner.counting(module) if is_root and self.part is Part.PLAIN else contextlib.nullcontext():
+            result = self._enter(module, None, args, kwargs)
+        if self.part is Part.MAIN and report.fused.total() == chains and type(module) not in owner.fused_classes:
+            is_uncaptured = sum(record.runs for record in report.records) == graphs
+            if is_uncaptured or report.launches_after - left > FEW_LAUNCHES:
+                report.unfused_blocks.add(type(module).__name__)
+        elif self.part is Part.MAIN:
+            owner.fused_classes.add(type(module))
+            report.unfused_blocks.discard(type(module).__name__)
         owner.waiting.discard(self)
         # A wrapper such as PEFT's may go round the model's own call.
-        if (module is owner.root() or (was_waiting and not owner.waiting)) and not owner.report.fused:
-            owner.report.warn()
+        is_last = is_root or (was_waiting and not owner.waiting)
+        if is_last and (report.unfused_blocks or not report.fused) and not owner.has_warned:
+            owner.has_warned = True
+            report.warn()
         return result
 
 

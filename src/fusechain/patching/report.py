@@ -9,6 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+ONE_KERNEL = "it is one kernel already, so nothing is to be gained"
+LISTED = 3
+
 
 class Entry(NamedTuple):
     """A chain that was fused, or operations that weren't."""
@@ -24,6 +27,7 @@ class Record:
     """One captured graph."""
 
     entries: list[Entry] = field(default_factory=list)
+    bytes: Counter[Entry] = field(default_factory=Counter)  # That eager PyTorch moves, at the captured sizes.
     declined: dict[str, str] = field(default_factory=dict)  # Chains that have since left some calls to PyTorch.
     is_on_gpu: bool = False
     runs: int = 0
@@ -36,6 +40,8 @@ class Report:
     name: str
     records: list[Record] = field(default_factory=list)
     uncaptured: dict[str, str] = field(default_factory=dict)  # Code that Dynamo didn't capture, with the reason.
+    outside: Record = field(default_factory=Record)  # The row work outside all captures, as in the first call.
+    unfused_blocks: set[str] = field(default_factory=set)  # The classes of those whose first call ran no chain.
     replayed: int = 0  # Steps of `generate()`.
     not_replayed: Counter[str] = field(default_factory=Counter)  # Calls of `generate()`, by reason.
 
@@ -63,28 +69,50 @@ class Report:
     def launches_after(self) -> int:
         return self.fused.total() + _launches(self.unfused)
 
+    @property
+    def fused_share(self) -> float:
+        """Of all the bytes that eager PyTorch moves in row operations, those of the fused chains."""
+        moved = self._bytes()
+        return sum(size for entry, size in moved.items() if not entry.reason) / max(moved.total(), 1)
+
+    def _bytes(self) -> Counter[Entry]:
+        moved = Counter[Entry]()
+        for record in (*self.records, self.outside):
+            moved.update({entry: size * record.runs for entry, size in record.bytes.items()})
+        return +moved
+
     def warn(self) -> None:
-        warnings.warn(f"fusechain has fused nothing so far.\n{self}", stacklevel=2)
+        blocks = ", ".join(sorted(self.unfused_blocks))
+        what = f"nothing in {blocks}" if self.fused else "nothing so far"
+        warnings.warn(f"fusechain has fused {what}.\n{self}", stacklevel=2)
+
+    def _summary(self) -> list[str]:
+        if not self.records:
+            return [f"{self.name}: nothing is captured yet. Chains are found as the model runs."]
+        moved = self._bytes()
+        left = [(entry, size) for entry, size in moved.most_common() if entry.reason][:LISTED]
+        rows = (f"{size / moved.total():5.1%}  {each.operations} ({each.where}): {each.reason}" for each, size in left)
+        return [
+            f"{self.name}: chains hold {self.fused_share:.0%} of the row work, by the bytes that eager PyTorch moves.",
+            f"In the captured code, {self.launches_before} row launches have become {self.launches_after}.",
+            *_section("Blocks in which nothing is fused:", sorted(self.unfused_blocks)),
+            *_section("The largest things left:", rows),
+        ]
 
     def __repr__(self) -> str:
-        if not self.records:
-            lines = [f"{self.name}: nothing is captured yet. Chains are found as the model runs."]
-        else:
-            lines = [
-                f"{self.name}: {self.launches_before} row launches in eager PyTorch, {self.launches_after} when fused, "
-                "in the captured code of all calls so far."
-            ]
+        lines = self._summary()
         if self.fused and not any(record.is_on_gpu for record in self.records):
             lines.append("No kernel runs on this device. These are the chains that a GPU would fuse.")
         lines += [f"generate() replayed {self.replayed} steps from CUDA graphs."] * bool(self.replayed)
         reasons = (f"{count:5}  {reason}" for reason, count in self.not_replayed.items())
         lines += _section("Calls of generate() that weren't replayed:", reasons)
+        lines.append("")
         lines += _section("Fused (runs, eager launches, operations, place):", _rows(self.fused))
         lines += _section("Left to PyTorch:", _rows(self.unfused))
         declined = {name: reason for record in self.records for name, reason in record.declined.items()}
         lines += _section("Left to PyTorch in some calls:", (f"{name}: {why}" for name, why in declined.items()))
         lines += _section("Not captured:", (f"{name}: {reason}" for name, reason in self.uncaptured.items()))
-        return "\n".join(lines)
+        return "\n".join(lines).strip()
 
 
 COMPILED = Report("torch.compile")  # Of all graphs that it has handed to the backend.

@@ -6,11 +6,13 @@ import enum
 import math
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from ..graph import sizes
 from ..graph.chain import topological
@@ -24,13 +26,14 @@ from ..kernel.launch import driver
 from ..runtime.compiled import fused_function_of
 from ..steps import DECOMPOSITIONS
 from ..tracing.arguments import PLAIN, Arguments, example_value
+from ..tracing.frames import user_frame
 from ..tracing.proxy import Proxy, Unreadable
 from ..tracing.torch_mode import Tracer
 from .report import place
 
-_PRODUCTS = re.compile(r"linear|matmul|einsum|(_grouped_|grouped_|_scaled_|add|badd)?b?mm|conv.*|.*attention.*")
+PRODUCTS = re.compile(r"linear|matmul|einsum|(_grouped_|grouped_|_scaled_|add|badd)?b?mm|conv.*|.*attention.*")
 _QUIET = re.compile(r"(batch|instance)_norm|embedding")  # These may change an operand: statistics, or by `max_norm`.
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_OURS, _PYTORCHS = (f"{Path(file).parents[up]}{os.sep}" for file, up in [(__file__, 1), (torch.__file__, 0)])
 _PYTHON = ("_operator", "builtins", "math")
 
 
@@ -72,14 +75,29 @@ def name_of(node: fx.Node) -> str:
 
 def is_product(node: fx.Node) -> bool:
     """Whether it is a matrix product, a convolution or attention."""
-    return not fused_function_of(node) and bool(_PRODUCTS.fullmatch(name_of(node)))
+    return not fused_function_of(node) and bool(PRODUCTS.fullmatch(name_of(node)))
 
 
 def places_of(node: fx.Node) -> list[str]:
     """The lines of the model that led to it, outermost first."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [(file, line) for file, line in frames if not file.startswith(_LIBRARIES)]
-    return [place(*frame) for frame in own or frames[-1:]] or ["an unknown line"]
+    frames = [(file, line) for file, line in frames if not file.startswith(_OURS)]
+    own = [(file, line) for file, line in frames if not file.startswith(_PYTORCHS)]
+    # Dynamo leaves out the lines of PyTorch's own modules. There is still the line that has called the model.
+    return [place(*frame) for frame in own or frames[-1:] or [(user_frame().f_code.co_filename, user_frame().f_lineno)]]
+
+
+def bytes_moved(operands: Iterable[Tensor], results: Iterable[Tensor]) -> int:
+    """By one operation of eager PyTorch. A look-up reads only as much of its table as it returns."""
+
+    def size(x: Tensor) -> int:
+        axes = zip(map(example_value, x.shape), map(example_value, x.stride())) if _is_ordinary(x) else ()
+        return x.itemsize * math.prod(length for length, stride in axes if stride)
+
+    written = sum(map(size, results))
+    return written + sum(
+        min(size(x), written) if x.ndim == 2 and isinstance(x, nn.Parameter) else size(x) for x in operands
+    )
 
 
 def storages_of(node: fx.Node) -> set[Any]:

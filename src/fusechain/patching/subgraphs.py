@@ -127,7 +127,7 @@ class Subgraph(Fused):
         for operand, fake in zip(traced.operands, fakes):
             for size, found in zip(operand.node.shape, fake.shape):
                 if isinstance(size, int) and tokens.intersection(getattr(symbol_of(found), "free_symbols", ())):
-                    raise UnsupportedError("its rows are as long as a sequence, so each length would need a kernel")
+                    raise UnsupportedError("its rows are as long as a sequence, so each length would compile; try sdpa")
         if not all(_lies_alike(node, fake, traced) for node, fake in zip(leaves(traced.result), results)):
             raise UnsupportedError("its result would lie in memory otherwise than PyTorch's")
         if tracked and tracked.gradients.refusals:

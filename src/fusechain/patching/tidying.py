@@ -149,7 +149,9 @@ def redirect_updates(operations: dict[fx.Node, Operation]) -> None:
             aliases = [alias for storage in storages_of(target) for alias in holders.get(storage, ())]
             is_seen = any(order[user] > order[node] for alias in aliases if alias is not target for user in alias.users)
             if is_seen or any(alias.op in ("placeholder", "get_attr") or order[alias] < switch for alias in aliases):
-                operations[node] = Operation(Role.BARRIER, "it changes an argument or a view in place", 1)
+                operations[node] = Operation(
+                    Role.BARRIER, "it changes an argument or a view in place; make a new tensor instead", 1
+                )
             else:
                 _replace(target, node, keep=lambda user: order[user] <= order[node])  # noqa: B023
                 set_value(node, value_of(target))

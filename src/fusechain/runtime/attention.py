@@ -6,6 +6,7 @@ split among programs until the GPU is full, and a chain joins the splits.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..kernel.codegen.parameters import pointer_type
 from ..kernel.kernels import Kernel, Parameter
 from ..kernel.launch import driver
 from ..kernel.schedule.footprint import power_of_two
+from ..kernel.schedule.tuning import H100
 from ..kernel.target import Target
 from .fuse import fuse
 
@@ -32,6 +34,8 @@ def attention_kernel(query, key, value, mask, out, log_sums, {strides}, scale, l
     attend((query, key, value, mask), ({strides}), out, log_sums, scale, length, splits, {constants})
 """
 
+_seen: set[Any] = set()
+
 
 def suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     """For operands that `F.scaled_dot_product_attention` has taken. In fp32, PyTorch's sums are more exact."""
@@ -44,10 +48,22 @@ def suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> boo
     return is_whole and fits and query.shape[2] == 1 and (mask is None or mask.shape[3] == key.shape[2])
 
 
-def prepare(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Callable[..., Any]:
+def prewarm() -> None:
+    """Compile for every number of splits, with each kind of operands so far."""
+    for (device, *kinds), count in itertools.product(list(_seen), range(H100.plain.most_splits.bit_length())):
+        tensors: Any = [kind and torch.zeros(kind[0], dtype=kind[1], device=device) for kind in kinds]
+        prepare(tensors[0], tensors[1], tensors[2], tensors[3], None, 2**count)(*tensors)
+
+
+def prepare(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, splits: int = 0
+) -> Callable[..., Any]:
     """Starts to compile, and returns a function of four operands like these."""
+    if not splits:
+        _seen.add((query.device, *(x if x is None else (x.shape, x.dtype) for x in _small(query, key, value, mask))))
     target, (batch, heads, _, size) = driver.target_or_h100(query.device), query.shape
-    splits, factor = _splits(batch * key.shape[1], key.shape[2], target), size**-0.5 if scale is None else scale
+    splits = splits or _splits(batch * key.shape[1], key.shape[2], target)
+    factor = size**-0.5 if scale is None else scale
     dtype = query.dtype if splits == 1 else torch.float32
     driver.start(kernel_for(query, key, value, mask, dtype, target), target, query.device)
 
@@ -67,6 +83,12 @@ def prepare(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scal
 @fuse
 def join_splits(parts: Tensor, log_sums: Tensor, dtype: torch.dtype) -> Tensor:
     return (log_sums.softmax(2) * parts).sum(2, keepdim=True).to(dtype)
+
+
+def _small(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> list[Tensor | None]:
+    """Operands that take the same kernel."""
+    length = key.shape[2] % 16 or 16
+    return [query[:2], key[:2, :, :length], value[:2, :, :length], mask if mask is None else mask[:2, ..., :length]]
 
 
 def _splits(programs: int, length: int, target: Target) -> int:

@@ -7,24 +7,26 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..graph.tree import tensors_in
+from ..graph.tree import map_leaves, tensors_in
 from ..patching.patch import patch, patch_of
+from ..runtime import attention
 from ..runtime.fuse import fused_call
 from ..runtime.routes import launches_of
 from ..tracing.closure_scan import plain_function
 from ..tracing.trace import Trace
-from .sandbox import copied, preserved
+from .sandbox import copied, model_of, preserved, run_with_backward
 
 
 def prewarm(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Compile the kernels for calls like this one, with any number of rows, and for their backward.
 
-    A function isn't run. A model is patched, and run once on copies of the arguments, which leaves it as it was.
+    A function isn't run. A model is patched, and it or its method, such as `generate`, is run a few times on
+    copies of the arguments, which leaves it as it was.
     """
-    if isinstance(model := plain_function(subject), nn.Module):
-        return _prewarm_model(model, *copied([args, kwargs]))
+    if (model := model_of(plain := plain_function(subject))) is not None:
+        return _prewarm_model(plain, model, args, kwargs)
     subject, args = fused_call(subject, args)  # type: ignore[assignment]
     fused = subject.fused  # type: ignore[attr-defined]
     found = [fused.prepare(subject, args, kwargs)]
@@ -37,16 +39,32 @@ def prewarm(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
                 runner.prepare(tensors, values)
 
 
-def _prewarm_model(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+def _prewarm_model(subject: Callable[..., Any], model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     patch(model)
     if owner := patch_of(model):
         owner.open_sizes()
-    with preserved(model):
-        results = [result for result in tensors_in(model(*args, **kwargs)) if result.requires_grad]
-        if results and (parameters := [parameter for parameter in model.parameters() if parameter.requires_grad]):
-            # Only a real backward shows how its gradients lie in memory. A reentrant checkpoint allows none like this.
-            with contextlib.suppress(RuntimeError):
-                torch.autograd.grad(results, parameters, list(map(torch.ones_like, results)), allow_unused=True)
+    for number, call in enumerate(_variants(args, kwargs)):
+        # Only the call as it was given must be valid.
+        with preserved(model), contextlib.suppress(*[Exception] * bool(number)):
+            run_with_backward(subject, model, *copied(call))
+    attention.prewarm()
+
+
+def _variants(args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The call, then those that a model treats apart: a batch of one or of several, and with padding or without."""
+    first = next((x for x in tensors_in([args, kwargs]) if x.ndim > 1 and len(x)), None)
+
+    def rebatched(x: Any) -> Any:
+        if not (isinstance(x, Tensor) and first is not None and x.shape[:1] == first.shape[:1]):
+            return x
+        return x[:1].clone() if len(x) > 1 else torch.cat([x, x])
+
+    for given, named in [(args, kwargs), map_leaves(rebatched, (args, kwargs))][: 1 + (first is not None)]:
+        yield given, named
+        if isinstance(mask := named.get("attention_mask"), Tensor) and mask.ndim == 2 and mask.numel():
+            other = torch.ones_like(mask)
+            other[0, 0] = not mask.all()
+            yield given, named | {"attention_mask": other}
 
 
 def _shared_by_a_batch(traced: Trace) -> Iterator[list[int]]:

@@ -8,13 +8,13 @@ import random
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..graph.tree import leaves
+from ..graph.tree import leaves, tensors_in
 
 
 class _Detaching(torch.overrides.TorchFunctionMode):
@@ -60,3 +60,21 @@ def preserved(model: nn.Module) -> Iterator[None]:
         for buffer, before in buffers:
             if not torch.equal(buffer, before):
                 buffer.data.copy_(before)
+
+
+def model_of(subject: Any) -> nn.Module | None:
+    """The model itself, or the one whose method it is."""
+    owner = getattr(subject, "__self__", subject) if isinstance(subject, types.MethodType) else subject
+    return owner if isinstance(owner, nn.Module) and not hasattr(subject, "fused") else None
+
+
+def run_with_backward(subject: Callable[..., Any], model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """It starts from the loss, if the call returns one. No parameter's gradient changes."""
+    outputs = subject(*args, **kwargs)
+    results = [
+        result for result in tensors_in(getattr(outputs, "loss", None)) or tensors_in(outputs) if result.requires_grad
+    ]
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if results and parameters:
+        with contextlib.suppress(RuntimeError):  # A reentrant checkpoint allows no backward like this.
+            torch.autograd.grad(results, parameters, list(map(torch.ones_like, results)), allow_unused=True)

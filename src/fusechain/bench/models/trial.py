@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
+from ...tools import timeline
 from ..case import EAGER, LIGER, OURS
 from ..compare import relative_error
 from ..inputs import Draw
 from ..measure import Settings
 from ..record import Figures
-from . import timeline
 from .cases import GENERATE, ModelCase, Step, speed_up
 
 TURN_S, TURN_STEPS, PROFILED_STEPS = 0.15, 3, 3

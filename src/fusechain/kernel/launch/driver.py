@@ -37,6 +37,7 @@ _NOTHING = "import triton\n@triton.jit\ndef nothing():\n    pass\n"
 
 _started: dict[Any, tuple[Future[Any], Future[Any]]] = {}
 _loaded: dict[Any, Loaded] = {}
+_names: set[str] = set()  # Of those.
 _without_clusters: set[torch.device] = set()
 _lock = threading.Lock()
 
@@ -130,7 +131,12 @@ def load(kernel: Kernel, target: Target, device: torch.device) -> Loaded:
                     _without_clusters.add(device)
                     raise NoClustersError
                 _loaded[key] = Loaded(launcher.run, launcher.leading, resident)
+                _names.add(kernel.name)
     return _loaded[key]
+
+
+def loaded_names() -> frozenset[str]:
+    return frozenset(_names)
 
 
 def _resident(compiled: Any, launcher: triton.Launcher, kernel: Kernel, device: torch.device) -> int:
