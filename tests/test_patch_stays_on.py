@@ -8,9 +8,11 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Block, build, rows, tokens, wan_inputs
-from support import DEVICE, E4M3, FP32
+import transformers
+from models import Block, build, language_model, rows, tokens, wan_inputs
+from support import DEVICE, E4M3, FP32, randn
 from test_patch import close, twins
+from torch import nn
 
 import fusechain as fc
 
@@ -115,7 +117,7 @@ def test_a_loras_strength_is_captured_for_twice():
 
 def split_rope(self, x):
     """As LTX-2 writes it."""
-    halves = self.linear(x).unflatten(-1, (2, -1))
+    halves = F.rms_norm(self.linear(x), [32]).unflatten(-1, (2, -1))
     cos, sin = x[..., None, : halves.shape[-1]], x[..., None, halves.shape[-1] :]
     out = halves * cos
     first, second = out[..., :1, :], out[..., 1:, :]
@@ -163,3 +165,120 @@ def test_a_look_up_that_no_chain_can_take_leaves_its_neighbours_fused():
     report = fc.patch(patched := copy.deepcopy(model))
     close(patched(x), model(x))
     assert {"tanh", "sigmoid"} <= {word for entry in report.fused for word in entry.operations.split()}, report
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt2"])
+@torch.no_grad()
+def test_a_kv_cache_doesnt_cut_a_block(kind):
+    model, patched, report = twins(kind)
+    caches = [transformers.DynamicCache(config=model.config) for _ in range(2)]
+    for length in (5, 3, 1, 1):
+        ids, runs = tokens(2, length), sum(record.runs for record in report.records)
+        close(*(each(**ids, past_key_values=cache).logits for each, cache in zip((patched, model), caches)))
+        assert sum(record.runs for record in report.records) - runs <= 3  # Two blocks, and the last norm.
+        close(*([(layer.keys, layer.values, layer.get_seq_length()) for layer in cache.layers] for cache in caches))
+    assert type(caches[0].layers) is list
+
+
+@torch.no_grad()
+def test_a_block_that_reads_other_layers_of_the_cache():
+    model, patched, report = twins(num_hidden_layers=3)
+
+    def forward(self, hidden_states, **kwargs):
+        y, _ = type(self).forward(self, hidden_states, **kwargs)
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        lengths = sum(layer.get_seq_length() for layer in cache.layers)
+        return y * lengths + cache.layers[0].keys.sum() + cache.layers[-1].get_seq_length(), None
+
+    for each in (model, patched):
+        for block in each.model.layers:
+            block.self_attn.forward = forward.__get__(block.self_attn)
+    for ids in (tokens(), tokens()):
+        close(patched(**ids).logits, model(**ids).logits)
+    assert report.fused
+
+
+def left_padded(batch, length):
+    mask = (torch.arange(length) >= torch.arange(batch)[:, None]).long()
+    return tokens(batch, length) | {"attention_mask": mask.to(DEVICE), "max_new_tokens": 2, "eos_token_id": None}
+
+
+def test_requests_of_ordinary_sizes_are_captured_for_three_times(log):
+    model, stalled = language_model("qwen3", FP32, num_hidden_layers=1), []
+    fc.patch(model)
+    for size in [(1, 6), (1, 7), (4, 8), (4, 5), (3, 9), (1, 4), (2, 3)]:
+        log.clear()
+        model.generate(**left_padded(*size))
+        stalled.append(any(not line.startswith("recording") for line in log))
+    assert stalled == [True] * 3 + [False] * 4
+
+
+def test_after_prewarm_generate_captures_and_compiles_nothing(kernels, log):
+    model = language_model("qwen3", num_hidden_layers=1)
+    fc.prewarm(model.generate, **left_padded(1, 4))
+    known = {kernel.key for kernel in kernels}
+    log.clear()
+    for size in [(1, 6), (3, 5), (2, 3)]:
+        model.generate(**left_padded(*size))
+    assert {kernel.key for kernel in kernels} == known and not any(line.startswith("capturing") for line in log)
+
+
+def test_trainer_with_lora_and_checkpointing(tmp_path, log):
+    data = [{"input_ids": list(range(3, 7 + n % 4))} for n in range(11)]
+
+    def collate(samples):
+        ids = nn.utils.rnn.pad_sequence([torch.tensor(sample["input_ids"]) for sample in samples], batch_first=True)
+        return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.where(ids > 0, -100)}
+
+    def train(prepare):
+        model = language_model("qwen3", FP32, num_hidden_layers=2, use_cache=False)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"))
+        sizes = {"per_device_train_batch_size": 3, "per_device_eval_batch_size": 3, "num_train_epochs": 1}
+        quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
+        options = transformers.TrainingArguments(tmp_path, learning_rate=0.01, logging_steps=1, **sizes, **quiet)
+        model.gradient_checkpointing_enable()
+        report = prepare(model)
+        trainer = transformers.Trainer(model, options, collate, data, data[:5])
+        trainer.train()
+        return [step["loss"] for step in trainer.state.log_history[:-1]], trainer.evaluate()["eval_loss"], report
+
+    def prepare(model):
+        batch = {name: x.to(DEVICE) for name, x in collate(data[:3]).items()}
+        batch["num_items_in_batch"] = torch.tensor(1, device=DEVICE)  # Trainer passes it.
+        fc.prewarm(model.train(), **batch)
+        with torch.no_grad():
+            fc.prewarm(model.eval(), **batch)
+        log.clear()
+        return fc.report(model)
+
+    *theirs, _ = train(lambda model: None)
+    *ours, report = train(prepare)
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    assert not any(line.startswith("capturing") for line in log), log
+    assert not report.unfused_blocks and any("silu" in entry.operations for entry in report.fused)
+
+
+def test_a_pipeline_with_offload_a_cache_and_a_changing_lora():
+    def pipeline():
+        transformer, _ = build("wan", FP32)
+        transformer.add_adapter(peft.LoraConfig(r=4, target_modules=["to_q", "to_v"], init_lora_weights=False), "style")
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+        made = diffusers.WanPipeline(None, None, None, scheduler, transformer=transformer)
+        made.set_progress_bar_config(disable=True)
+        group_offload(transformer)
+        transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.5))
+        return made
+
+    plain, patched, text, counts = pipeline(), pipeline(), randn(1, 5, 32, dtype=FP32), []
+    report, options = fc.patch(patched.transformer), {"height": 32, "width": 32, "num_frames": 5, "guidance_scale": 1}
+    for strength in (0.9, 0.6, 0.2):
+        videos = []
+        for each in (patched, plain):
+            each.set_adapters("style", strength)
+            generator = torch.Generator().manual_seed(0)
+            videos += [
+                each(prompt_embeds=text, num_inference_steps=3, output_type="latent", generator=generator, **options)
+            ]
+        close(videos[0].frames, videos[1].frames)
+        counts.append(len(report.records))
+    assert counts[1] == counts[2] and not report.unfused_blocks and report.fused_share > 0.5

@@ -113,6 +113,12 @@ def is_plain_function(target: Any) -> bool:
     return module.partition(".")[0] == "torch" and not module.startswith(("torch.ops", "torch._ops", "torch._high"))
 
 
+def changes_no_operand(target: Any) -> bool:
+    """Whether a node's target is an operator, such as an extension's, whose schemas say so."""
+    schemas = getattr(target, "_schemas", None) or {"": getattr(target, "_schema", None)}
+    return all(schema is not None and not schema.is_mutable for schema in schemas.values())
+
+
 def subgraph_name(node: fx.Node) -> str:
     """The name of a higher-order operator, such as `cond`, or else the empty string."""
     return node.target.name() if getattr(node.target, "namespace", "") == "higher_order" else ""  # type: ignore[union-attr]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 from torch.utils.checkpoint import checkpoint
 
 from ..graph.errors import UnsupportedError
@@ -30,9 +30,8 @@ from .roles import (
     name_of,
     places_of,
     storages_of,
-    symbol_of,
 )
-from .subgraphs import Source, Subgraph
+from .subgraphs import Source, Subgraph, TokenSizes
 from .watching import WATCHER
 
 UNROLLED = 4  # The most different chains that one line of a model may start. More come from a loop over sizes.
@@ -122,7 +121,7 @@ class _Rewriter:
         tidying.redirect_updates(self.operations)
         tidying.pin_views(self.operations)
         self.visible = tidying.visible_storages(self.operations)
-        self.tokens = set(_token_sizes(module.graph))
+        self.tokens = TokenSizes(module.graph)
         self._subgraphs, self._describe = ({}, _describe) if shared is None else (shared, _describe_any_size)
         self.fused: dict[Group, tuple[Source, Subgraph]] = {}
         self.refused: dict[Group, str] = {}
@@ -258,11 +257,3 @@ def _describe(node: fx.Node) -> Any:
 
 def _describe_any_size(node: fx.Node) -> Any:
     return [(x.dtype, x.shape[-1:], [size == 1 for size in x.shape]) for x in tensors_in(value_of(node))]
-
-
-def _token_sizes(graph: fx.Graph) -> Iterator[Any]:
-    """The symbols that count rows in some input. Dynamo leaves widths open too, but those are only last axes."""
-    for node in graph.find_nodes(op="placeholder"):
-        if isinstance(x := value_of(node), Tensor):
-            for size in x.shape[:-1] if x.is_floating_point() or x.is_complex() else x.shape:
-                yield from getattr(symbol_of(size), "free_symbols", ())

@@ -18,6 +18,7 @@ from torch import fx
 from torch.nn import Module
 
 from ..internals import dynamo, pytorch
+from . import kv_cache
 from .roles import places_of
 from .wrappers import wrappers_of
 
@@ -42,7 +43,7 @@ def state_classes(values: Iterable[Any], depth: int = 2) -> Iterator[type]:
     for value in values:
         if isinstance(value, dict | list | tuple):
             yield from state_classes(value.values() if isinstance(value, dict) else value, depth - 1) if depth else ()
-        elif not (callable(value) or isinstance(value, torch.Tensor | types.ModuleType)):
+        elif not (callable(value) or isinstance(value, torch.Tensor | types.ModuleType | kv_cache.Layers)):
             held = getattr(value, "__dict__", {}).values()
             lists = [item.values() if isinstance(item, dict) else item for item in held if type(item) in (list, dict)]
             if any(not items or not all(isinstance(item, numbers.Number) for item in items) for items in lists):
@@ -52,6 +53,7 @@ def state_classes(values: Iterable[Any], depth: int = 2) -> Iterator[type]:
 def opaque_functions(modules: Iterable[Module], states: Iterable[type]) -> Iterator[tuple[Any, str]]:
     """The functions that run between captures, each with the reason."""
     calls = [(hook, "it is a hook") for table in pytorch.GLOBAL_HOOKS for hook in table.values()]
+    calls.append((kv_cache.Layers.on_real, "it reads other layers of the KV cache"))
     for module in modules:
         calls += [(hook, "it is a hook") for table in pytorch.hook_tables(module) for hook in table.values()]
         calls += [(wrapper, WRAPS) for wrapper in wrappers_of(module)]

@@ -22,7 +22,7 @@ from ..internals import pytorch
 from ..kernel.launch import driver
 from ..runtime import modes
 from ..tracing.closure_scan import is_users
-from . import replay, wrappers
+from . import kv_cache, replay, wrappers
 from .definitions import Definitions
 from .report import COMPILED, Entry, Report
 
@@ -101,10 +101,11 @@ class Patch:
             driver.warm_up(device)
         # A graph that a hook has split in two would also be taken for calls with no hook, so those are kept apart.
         # So are calls in a checkpoint, whose sizes are open at once: its recomputation must find the same capture.
+        # And so are calls whose KV cache is in the graph.
         self.methods = Definitions()
-        kinds = itertools.product([False, True], repeat=2)
+        kinds = itertools.product([False, True], repeat=3)
         self.captures = {kind: Capture(backend, self.report, modules, self.methods) for kind in kinds}
-        for (_, is_checkpointed), capture in self.captures.items():
+        for (_, is_checkpointed, _), capture in self.captures.items():
             capture.opens_sizes = is_checkpointed
             weakref.finalize(model, capture.release).atexit = False
 
@@ -188,6 +189,7 @@ class _Call:
         # Dynamo starts no capture in PyTorch's own modules, but follows a call into them.
         self._is_pytorchs = not is_users(type(module).forward)
         self._has_run = self._is_recomputing = False
+        self._layer = kv_cache.layer_index(module)
         if part is not Part.PLAIN:
             owner.waiting.add(self)
 
@@ -234,7 +236,15 @@ class _Call:
         if (census := getattr(owner.census, "running", None)) and census.is_counting:
             with census.paused():
                 return self._enter(module, call, args, kwargs)
-        capture = owner.captures[any(self._hooks), bool(checkpoint) or self._is_recomputing]
+        is_hooked, is_checkpointed = any(self._hooks), bool(checkpoint) or self._is_recomputing
+        cache = None if is_hooked or self._layer is None else kv_cache.find((*args, *kwargs.values()), self._layer)
+        capture = owner.captures[is_hooked, is_checkpointed, cache is not None]
+        if cache is not None:
+            cache.layers = layers = kv_cache.Layers(cache.layers, self._layer or 0)
+            try:
+                return capture.run(call, args, kwargs)
+            finally:
+                cache.layers = layers.real if cache.layers is layers else cache.layers
         if self._is_pytorchs:
             if any(pytorch.hook_tables(module)):
                 owner.report.uncaptured[type(module).__name__] = "it is one of PyTorch's own modules, and has a hook"

@@ -31,7 +31,9 @@ from ..tracing.proxy import Proxy, Unreadable
 from ..tracing.torch_mode import Tracer
 from .report import place
 
-PRODUCTS = re.compile(r"linear|matmul|einsum|(_grouped_|grouped_|_scaled_|add|badd)?b?mm|conv.*|.*attention.*")
+PRODUCTS = re.compile(
+    r"linear|matmul|einsum|(_grouped_|grouped_|_scaled_|add|badd)?b?mm|grouped_mm_.*|conv.*|.*attention.*"
+)
 _QUIET = re.compile(r"(batch|instance)_norm|embedding")  # These may change an operand: statistics, or by `max_norm`.
 _OURS, _PYTORCHS = (f"{Path(file).parents[up]}{os.sep}" for file, up in [(__file__, 1), (torch.__file__, 0)])
 _PYTHON = ("_operator", "builtins", "math")
@@ -107,6 +109,8 @@ def storages_of(node: fx.Node) -> set[Any]:
 
 def changed_by(node: fx.Node) -> set[Any]:
     """The memory that a barrier may change."""
+    if dynamo.changes_no_operand(node.target) and not _QUIET.search(name_of(node)):
+        return set()
     operands = node.all_input_nodes[1:] if _QUIET.search(name_of(node)) else node.all_input_nodes[:1]
     return {storage for operand in operands for storage in storages_of(operand)}
 
@@ -252,7 +256,7 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
     if "out" in node.kwargs:
         raise UnsupportedError("it has out=")
     launches = 0 if name_of(node).startswith(("empty", "new_empty")) else 1
-    broadcasts = any(isinstance(step, Expand) for step in steps)
+    broadcasts = function is not update_part and any(isinstance(step, Expand) for step in steps)
     is_optional = is_ours or is_look_up
     return Operation(
         Role.ROW, "", launches, bool(reductions), broadcasts, bool(tracer.changed), is_optional=is_optional

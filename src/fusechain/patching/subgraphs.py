@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from ..graph import expr
 from ..graph.code import execute
@@ -32,6 +32,7 @@ from .report import Record
 from .roles import Operation, example, is_product, name_of, storages_of, symbol_of
 
 PLANS = 8  # One serves all leading sizes. A subgraph that needs more has a width that keeps changing.
+SHORT_AXIS = 16
 LARGE_MASK = 2**16  # Elements. Fusing the work on fewer integers isn't worth a kernel's compilation.
 
 
@@ -87,6 +88,27 @@ class Source:
         return [*map(lookup, self.tensors), *([tuple(map(lookup, self.numbers))] if self.numbers else [])]
 
 
+class TokenSizes:
+    """Which of a graph's open sizes count tokens. Dynamo leaves others open too, such as widths."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        inputs = tensors_in([value_of(node) for node in graph.find_nodes(op="placeholder")])
+        sizes = [size for x in inputs for size in x.shape]
+        leading = _symbols(size for x in inputs if not isinstance(x, nn.Parameter) for size in x.shape[:-1])
+        indices = (x for x in inputs if not (x.is_floating_point() or x.is_complex()))
+        short = _symbols(size for size in sizes if example_value(size) <= SHORT_AXIS)
+        self._long = (leading | _symbols(size for x in indices for size in x.shape)) - short
+        self._short = leading & short
+
+    def will_vary(self, size: Any, *, is_last: bool) -> bool:
+        """A short axis is taken for part of the model, unless it counts rows in an input and columns here."""
+        return bool(_symbols([size]) & self._long) or (is_last and symbol_of(size) in self._short)
+
+
+def _symbols(sizes: Iterable[Any]) -> set[Any]:
+    return {symbol for size in sizes for symbol in getattr(symbol_of(size), "free_symbols", ())}
+
+
 class Subgraph(Fused):
     """A fused function that leaves to PyTorch the calls that it can't take, and says so in the record."""
 
@@ -113,8 +135,8 @@ class Subgraph(Fused):
         self.record.declined.setdefault(self.label, reason)
         return None
 
-    def dry_run(self, source: Source, group: Group, tokens: set[Any]) -> None:
-        """Raise unless it suits a kernel, and start to compile that. `tokens` are the sizes that will vary."""
+    def dry_run(self, source: Source, group: Group, tokens: TokenSizes) -> None:
+        """Raise unless it suits a kernel, and start to compile that."""
         results = tensors_in([value_of(node) for node in group.outputs])
         device, args = results[0].device, source.arguments(lambda node: example(value_of(node)))
         is_large = any(example(result).numel() >= LARGE_MASK or result.dtype == torch.int8 for result in results)
@@ -125,8 +147,8 @@ class Subgraph(Fused):
             tracked = differentiable(traced, partial(Runner, names=traced.names), self.private_buffers(traced))
         fakes = tensors_in([value_of(node) for node in source.tensors])
         for operand, fake in zip(traced.operands, fakes):
-            for size, found in zip(operand.node.shape, fake.shape):
-                if isinstance(size, int) and tokens.intersection(getattr(symbol_of(found), "free_symbols", ())):
+            for axis, (size, found) in enumerate(zip(operand.node.shape, fake.shape)):
+                if isinstance(size, int) and tokens.will_vary(found, is_last=axis == fake.ndim - 1):
                     raise UnsupportedError("its rows are as long as a sequence, so each length would compile; try sdpa")
         if not all(_lies_alike(node, fake, traced) for node, fake in zip(leaves(traced.result), results)):
             raise UnsupportedError("its result would lie in memory otherwise than PyTorch's")

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..kernel.launch import driver
@@ -62,8 +61,6 @@ def profile(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profil
     model: nn.Module | None = model_of(subject)
     if model is None:
         raise TypeError(f"profile takes a model or one of its methods, but got a {type(subject).__name__}")
-    if not torch.cuda.is_available():
-        raise RuntimeError("profile needs a GPU; without one, the report of fc.patch shows what would be fused")
     patch(model)
     found = []
     for mode in (unfused(), contextlib.nullcontext()):

@@ -26,6 +26,8 @@ class KernelTime(NamedTuple):
 
 def record(call: Callable[[], Any], count: int) -> list[tuple[str, float, float]]:
     """The name, start and end, in µs, of every kernel and copy in `count` calls."""
+    if not torch.cuda.is_available():
+        raise RuntimeError("a profile needs a GPU; without one, the report of fc.patch shows what would be fused")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         time.sleep(CLOCK_MARGIN_S)
         for _ in range(count):

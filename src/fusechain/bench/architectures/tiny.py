@@ -24,7 +24,7 @@ _LAYERS = r"(num_(hidden_)?|n_|(en|de)coder_)layers?"
 _LANGUAGE = {
     r"(attention_)?hidden_size|d_model|n_embd|emb(ed)?_dim|dim|word_embed_proj_dim|embedding_size|lru_width": 64,
     r"(num_(attention_)?|n_|(en|de)coder_attention_|swa_num_attention_)heads?": 4,
-    r".*(key_value|kv)_heads|num_query_groups|n_group|topk_group|.*experts_per_tok(en)?|moe_topk|top_k_experts": 2,
+    r".*(key_value|kv)_heads|num_query_groups|n_group|topk_group|.*experts_per_tok(en)?|moe_topk|moe_k|top_k_experts": 2,
     r"(global_|v_|swa_|qk_|attention_|linear_key_|linear_value_)?head_dim|kv_channels|d_head|dim_head|.*lora_rank": 16,
     r"qk_(rope|nope)_head_dim|rotary_dim|.*d_state|state_size|.*chunk_size|hidden_size_per_layer_input": 8,
     r".*intermediate_size.*|.*ffn_dim|d_ff|dff|n_inner|d_inner|.*ffn_hidden_size|dim_ff|mlp_hidden_size": 128,
@@ -47,6 +47,14 @@ _DIFFUSION = {
     r"num_\w*layers|n_\w*layers|depth\w*|num_\w*blocks": 2,
     r"num_attention_heads|num_heads|num_cross_attention_heads": 2,
     rf"{_TEXT_WIDTHS}|pooled_projection_dim|ffn_dim|time_embed_dim": 32,
+}
+_UNSET = {
+    "in_channels": 4,
+    "out_channels": 4,
+    "patch_size": 2,
+    "sample_size": 16,
+    "num_layers": 2,
+    "caption_channels": 32,
 }
 
 
@@ -75,7 +83,8 @@ def _shrunk(settings: dict[str, Any], rules: dict[str, Any]) -> dict[str, Any]:
         matching = [new for pattern, new in rules.items() if re.fullmatch(pattern, key)]
         if isinstance(old, dict) and key.endswith("config"):
             return _shrunk(old, rules)
-        return matching[-1] if matching and type(old) is int and old > 0 else old
+        is_unset = old is None and re.search("expert", key)  # Some configs have no default for these.
+        return matching[-1] if matching and (is_unset or (type(old) is int and old > 0)) else old
 
     return {key: value(key, old) for key, old in settings.items()}
 
@@ -113,9 +122,10 @@ def _diffusion(kind: Any) -> Iterator[Candidate]:
     defaults = {key: value for key, value in defaults.items() if value is not inspect.Parameter.empty}
     small = _shrunk(defaults, _DIFFUSION)
     width = 2 * (defaults.get("attention_head_dim") or 0)
-    widths = _shrunk(small, {r"(caption_projection|cross_attention)_dim|hidden_size|dim": width})
+    widths = _shrunk(small, {r"(caption_projection|cross_attention)_dim|hidden_size|dim": width or 64})
+    unset = {key: _UNSET[key] for key, value in widths.items() if value is None and key in _UNSET}
     layers_only = _shrunk(defaults, {next(iter(_DIFFUSION)): 1})
-    for settings in (widths, small, layers_only):
+    for settings in (widths, small, widths | unset, layers_only):
         forms = itertools.product(("bcfhw", "bchw", "blc", "bfchw"), (False, True))
         calls: list[Inputs] = [partial(_latents, kind, settings, *form) for form in forms]
         yield partial(kind, **settings), calls
@@ -134,6 +144,9 @@ def _latents(kind: Any, settings: dict[str, Any], axes: str, is_full: bool, batc
         "encoder_hidden_states": torch.randn(batch, TEXT_TOKENS, text),
         "timestep": torch.arange(1.0, batch + 1),
         "pooled_projections": torch.randn(batch, settings.get("pooled_projection_dim") or 32),
+        "audio_hidden_states": torch.randn(batch, length, settings.get("audio_in_channels") or 4),
+        "audio_encoder_hidden_states": torch.randn(batch, TEXT_TOKENS, text),
+        "audio_num_frames": length,
         "encoder_attention_mask": torch.ones(batch, TEXT_TOKENS),
         "img_ids": torch.randint(9, (size["l"], rope)),
         "txt_ids": torch.zeros(TEXT_TOKENS, rope),
@@ -152,4 +165,6 @@ def _latents(kind: Any, settings: dict[str, Any], axes: str, is_full: bool, batc
         "added_cond_kwargs": {"resolution": torch.ones(batch, 2), "aspect_ratio": torch.ones(batch, 1)},
     }
     taken = inspect.signature(kind.forward).parameters
+    required = [key for key, each in taken.items() if each.default is each.empty]
+    usual |= {key: usual["timestep"] for key in required if "timestep" in key}
     return {key: value for key, value in (usual | further if is_full else usual).items() if key in taken}

@@ -63,7 +63,7 @@ class ModelCase:
         return replace(self, shape=self.shape.shrunk(), size=tuple(min(n, 4) for n in self.size))
 
     def contenders(self, rivals: Container[str]) -> list[str]:
-        others = (COMPILE, EAGER) if self.kind == DIFFUSION else (COMPILE, LIGER, EAGER)
+        others = (COMPILE, EAGER) if self.kind == DIFFUSION or self.model is umt5 else (COMPILE, LIGER, EAGER)
         return [OURS, *(name for name in others if name in rivals)]
 
     def build(self, device: str) -> tuple[nn.Module, Step, Step]:
@@ -104,7 +104,7 @@ def speed_up(contender: str, case: ModelCase) -> Callable[[Any], Any]:
 def _compile_blocks(model: nn.Module) -> None:
     # With a cache, each layer compiles anew for its index.
     allow_recompiles()
-    for blocks in model.children():
+    for blocks in getattr(model, "encoder", model).children():
         if isinstance(blocks, nn.ModuleList):
             for block in blocks:
                 block.compile(dynamic=False)
@@ -178,6 +178,34 @@ def flux_step(model: nn.Module, draw: Draw, height: int, width: int, text: int) 
     return partial(model, *inputs, img_ids=places, txt_ids=places.new_zeros(text, 3), return_dict=False)
 
 
+def ltx2(shape: Shape) -> Constructor:
+    widths = {"cross_attention_dim": shape.heads * HEAD_SIZE, "audio_cross_attention_dim": shape.heads * HEAD_SIZE // 2}
+    heads = {"num_attention_heads": shape.heads, "audio_num_attention_heads": shape.heads}
+    model = load("diffusers.LTX2VideoTransformer3DModel")
+    return partial(model, num_layers=shape.layers, rope_type="split", **widths, **heads)
+
+
+def ltx2_step(model: nn.Module, draw: Draw, frames: int, height: int, width: int, text: int) -> Step:
+    sounds = 8 * frames
+    inputs = draw(1, frames * height * width, 128), draw(1, sounds, 128), draw(1, text, 3840), draw(1, text, 3840)
+    sizes = {"num_frames": frames, "height": height, "width": width, "audio_num_frames": sounds}
+    return partial(model, *inputs, draw.scalar(500.0).reshape(1), **sizes, return_dict=False)
+
+
+def umt5(shape: Shape) -> Constructor:
+    """The text encoder of Wan's pipelines."""
+    sizes = {"d_model": shape.heads * 64, "d_kv": 64, "d_ff": shape.mlp, "num_heads": shape.heads}
+    config = load("transformers.UMT5Config")(vocab_size=VOCABULARY, num_layers=shape.layers, **sizes)
+    return partial(load("transformers.UMT5EncoderModel"), config)
+
+
+def encode(model: nn.Module, draw: Draw, samples: int, tokens: int) -> Step:
+    """The prompts fill half their length."""
+    ids = torch.randint(VOCABULARY, (samples, tokens), device=draw.device)
+    mask = (torch.arange(tokens, device=draw.device) < tokens // 2).long().expand(samples, -1)
+    return lambda: [model(ids, mask).last_hidden_state]
+
+
 QWEN3 = Shape(layers=8, heads=16, mlp=6144)
 # Sizes are samples x tokens (x cached tokens), or the axes of the image's tokens x text tokens.
 CASES = [
@@ -187,4 +215,6 @@ CASES = [
     ModelCase("qwen3_training", "training", qwen3, QWEN3, forward_and_backward, (4, 2048)),
     ModelCase("wan", DIFFUSION, wan, Shape(layers=4, heads=12, mlp=8960), wan_step, (5, 30, 52, 512)),
     ModelCase("flux", DIFFUSION, flux, Shape(layers=6, heads=24, mlp=12288), flux_step, (64, 64, 512)),
+    ModelCase("ltx2", DIFFUSION, ltx2, Shape(layers=2, heads=32, mlp=0), ltx2_step, (8, 16, 24, 256), gigabytes=4),
+    ModelCase("umt5", "prefill", umt5, Shape(layers=4, heads=64, mlp=10240), encode, (2, 512), gigabytes=3),
 ]
