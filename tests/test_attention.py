@@ -47,6 +47,13 @@ def test_heads_and_biases(kernels, heads, key_heads, size, value_size, has_bias)
     assert kernels
 
 
+@pytest.mark.parametrize("mask_shape", [(2, 1, 1), (1, 1, 3), (2, 4, 3)])
+def test_several_queries_for_each_head(kernels, mask_shape):
+    _, key, value = operands(2, 4, 2, 40)
+    check(randn(2, 4, 3, 32), key, value, torch.rand(*mask_shape, 40, device=DEVICE) < 0.7)
+    assert kernels
+
+
 @pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
 @pytest.mark.parametrize(("size", "dtype"), [(128, BF16), (256, FP16)])
 def test_it_compiles_and_fits(target, size, dtype):

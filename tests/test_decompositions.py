@@ -112,7 +112,13 @@ WITH_NUMBERS = {
 CLOSE = {
     "activations": lambda x, y: (F.silu(x), x.sigmoid(), x.tanh(), F.gelu(x), F.gelu(x, approximate="tanh")),
     "more activations": lambda x, y: (F.softplus(x), F.leaky_relu(x, 0.25), x.erf(), x.softmax(-1)),
-    "rarer activations": lambda x, y: (F.relu6(x * 4), F.hardswish(x * 4), F.mish(x), F.logsigmoid(x), F.glu(y)),
+    "rarer activations": lambda x, y: (
+        F.relu6(x * 4),
+        F.hardswish(x.to(torch.float32 if x.itemsize > 4 else x.dtype) * 4),
+        F.mish(x),
+        F.logsigmoid(x),
+        F.glu(y),
+    ),
     "expm1": lambda x, y: (x.expm1(), torch.expm1(y * 2**-14)),
     "spreads with means": lambda x, y: (*torch.var_mean(x, -1, correction=0, keepdim=True), *torch.std_mean(y, dim=-1)),
     "transcendentals": lambda x, y: (

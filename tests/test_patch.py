@@ -262,7 +262,7 @@ def test_a_bad_call_raises_pytorchs_error_and_costs_nothing(kernels):
     assert len(kernels) == 1 and not report.uncaptured
 
 
-@pytest.mark.parametrize(("nodes", "captures", "reason"), [(30, 1, "over 30 operations"), (1000, 3, "a long loop")])
+@pytest.mark.parametrize(("nodes", "captures", "reason"), [(30, 1, "over 30 operations"), (1000, 2, "a long loop")])
 def test_a_loop_over_tokens_isnt_captured_for_each_length(kernels, monkeypatch, nodes, captures, reason):
     def scan(self, x):
         state = x[:, 0]

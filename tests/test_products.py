@@ -1,6 +1,7 @@
 """`F.linear` and `x @ w` in a chain: thin products for few rows, and cuBLAS for more."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -183,3 +184,22 @@ def test_products_fit_a_small_gpus_shared_memory(count, dtype, outputs):
     x, *weights = (torch.empty(rows, 4096, dtype=dtype, device="meta") for rows in (4, *[outputs] * count))
     (kernel,) = fc.explain(lambda x, *ws: sum(F.linear(x, w).relu() for w in ws), x, *weights).compile("sm_89")
     assert kernel.metadata.shared <= 99 * 1024
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_joint_product_reads_its_weight_once(kernels, rows):
+    def joint(x, w):
+        whole = F.linear(x, w)
+        return whole, whole[:, 64:128].unflatten(1, (4, 16)) * 2
+
+    def apart(x, w):
+        whole = F.linear(x, w)
+        return whole[:, :64] * 2, whole[:, 64:].unflatten(1, (8, 16)).flip(1) * 2
+
+    for function, launches in [(joint, 2), (apart, 1)]:
+        x, w = randn(rows, 2048), weight(192, 2048)
+        check_product(function, x, w, launches=launches)
+        tilings = [
+            tiling for kernel in kernels[-launches:] for section, tiling in kernel.tilings.items() if section.dots
+        ]
+        assert sum(math.prod(tiling.spread.values()) for tiling in tilings) <= 192 // (2 if rows == 1 else 16)

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..graph import expr
-from ..graph.chain import Chain, topological
+from ..graph.chain import Chain, Store, topological
 from ..graph.expr import Expr
 from ..graph.nodes import Buffer, Cat, Expand, Gather, Node, Product, Reduction, Reshape, Slice, View
 from .target import Target
@@ -92,13 +92,21 @@ class Products:
                 return True
         return not written.isdisjoint(self._computed(product))
 
+    def _is_stored_and_sliced(self, product: Product) -> bool:
+        """As a joint product for q, k and v is. Each slice would read its part of the weight a second time."""
+        views = [product]
+        for view in views:
+            views += [user for user in self._users[view] if isinstance(user, Reshape)]
+        users = [user for view in views for user in self._users[view]]
+        return any(isinstance(user, Slice) for user in users) and any(isinstance(user, Store) for user in users)
+
     def _last_carried(self, product: Product) -> Node | None:
         """The value at which the product's kernel must end, or None if it can carry all that follows.
 
         A program has only a few of the product's columns, so it can't reduce, broadcast or multiply them. The kernel
         ends at the last value through which all the product's uses pass, and which takes no more bytes than it does.
         """
-        if self._is_overwritten_too_soon(product):
+        if self._is_overwritten_too_soon(product) or self._is_stored_and_sliced(product):
             return product
         last: Node = product
         # Each value made from it, with its uses that are yet to come.

@@ -137,6 +137,11 @@ def classify(graph: fx.Graph) -> dict[fx.Node, Operation]:
         if (key := (node.op, node.target, arguments, is_alias, _is_sole_write(node))) not in known:
             known[key] = _classify(node, is_alias)
         operations[node] = known[key]
+    for node in operations:  # An empty tensor joins a chain only if that fills it.
+        if name_of(node).startswith(("empty", "new_empty")) and not any(
+            operations[user].updates for user in node.users
+        ):
+            operations[node] = Operation(Role.FIXED)
     return operations
 
 

@@ -43,9 +43,9 @@ def suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> boo
     if any(x.ndim != 4 or x.stride(3) != 1 or not x.numel() for x in tensors) or query.itemsize > 2:
         return False
     is_whole = key.shape[:3] == value.shape[:3] and len(key) == len(query) and query.shape[1] % key.shape[1] == 0
-    group, size = query.shape[1] // key.shape[1], max(key.shape[3], value.shape[3])
+    group, size = query.shape[1] // key.shape[1] * query.shape[2], max(key.shape[3], value.shape[3])
     fits = size <= 256 and power_of_two(group) * power_of_two(size) <= 8192  # A program holds its group's results.
-    return is_whole and fits and query.shape[2] == 1 and (mask is None or mask.shape[3] == key.shape[2])
+    return is_whole and fits and (mask is None or mask.shape[3] == key.shape[2])
 
 
 def prewarm() -> None:
@@ -59,6 +59,8 @@ def prepare(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, splits: int = 0
 ) -> Callable[..., Any]:
     """Starts to compile, and returns a function of four operands like these."""
+    shape = (*query.shape[:3], value.shape[3])
+    query, mask = _one_token(query, mask)
     if not splits:
         _seen.add((query.device, *(x if x is None else (x.shape, x.dtype) for x in _small(query, key, value, mask))))
     target, (batch, heads, _, size) = driver.target_or_h100(query.device), query.shape
@@ -68,6 +70,7 @@ def prepare(
     driver.start(kernel_for(query, key, value, mask, dtype, target), target, query.device)
 
     def plan(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        query, mask = _one_token(query, mask)
         out = query.new_empty((batch, heads, splits, value.shape[3]), dtype=dtype)
         log_sums = query.new_empty((batch, heads, splits, 1), dtype=torch.float32)
         operands = _operands(query, key, value, mask)
@@ -75,7 +78,7 @@ def prepare(
         loaded = driver.load(kernel_for(query, key, value, mask, dtype, target), target, query.device)
         stream = pytorch.device_functions(query.device).stream(query.device.index)
         loaded.run(batch * key.shape[1] * splits, 1, 1, stream, *loaded.leading, *arguments, splits)
-        return out if splits == 1 else join_splits(out, log_sums, query.dtype)
+        return (out if splits == 1 else join_splits(out, log_sums, query.dtype)).view(shape)
 
     return plan
 
@@ -83,6 +86,13 @@ def prepare(
 @fuse
 def join_splits(parts: Tensor, log_sums: Tensor, dtype: torch.dtype) -> Tensor:
     return (log_sums.softmax(2) * parts).sum(2, keepdim=True).to(dtype)
+
+
+def _one_token(query: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """transformers may pass the heads that share their keys as several tokens of one head."""
+    if mask is not None and mask.shape[1:3] != (1, 1):
+        mask = mask.expand(-1, *query.shape[1:3], -1).flatten(1, 2).unsqueeze(2)
+    return query.flatten(1, 2).unsqueeze(2), mask
 
 
 def _small(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> list[Tensor | None]:

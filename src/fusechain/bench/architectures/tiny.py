@@ -24,7 +24,8 @@ _LAYERS = r"(num_(hidden_)?|n_|(en|de)coder_)layers?"
 _LANGUAGE = {
     r"(attention_)?hidden_size|d_model|n_embd|emb(ed)?_dim|dim|word_embed_proj_dim|embedding_size|lru_width": 64,
     r"(num_(attention_)?|n_|(en|de)coder_attention_|swa_num_attention_)heads?": 4,
-    r".*(key_value|kv)_heads|num_query_groups|n_group|topk_group|.*experts_per_tok(en)?|moe_topk|moe_k|top_k_experts": 2,
+    r".*(key_value|kv)_heads|num_query_groups|n_group|topk_group": 2,
+    r".*experts_per_tok(en)?|moe_topk|moe_k|top_k_experts": 2,
     r"(global_|v_|swa_|qk_|attention_|linear_key_|linear_value_)?head_dim|kv_channels|d_head|dim_head|.*lora_rank": 16,
     r"qk_(rope|nope)_head_dim|rotary_dim|.*d_state|state_size|.*chunk_size|hidden_size_per_layer_input": 8,
     r".*intermediate_size.*|.*ffn_dim|d_ff|dff|n_inner|d_inner|.*ffn_hidden_size|dim_ff|mlp_hidden_size": 128,

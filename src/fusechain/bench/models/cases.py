@@ -189,7 +189,8 @@ def ltx2_step(model: nn.Module, draw: Draw, frames: int, height: int, width: int
     sounds = 8 * frames
     inputs = draw(1, frames * height * width, 128), draw(1, sounds, 128), draw(1, text, 3840), draw(1, text, 3840)
     sizes = {"num_frames": frames, "height": height, "width": width, "audio_num_frames": sounds}
-    return partial(model, *inputs, draw.scalar(500.0).reshape(1), **sizes, return_dict=False)
+    timestep = draw.scalar(500.0).reshape(1)
+    return lambda: model(*inputs, timestep, **sizes, return_dict=False)[:1]
 
 
 def umt5(shape: Shape) -> Constructor:

@@ -131,6 +131,8 @@ def _belong_together(a: Write, b: Write) -> bool:
     # Sums of different partial sums would only wait for each other.
     splits_a, splits_b = ({x for address in w.addresses for x in address.axes if not x.is_inner} for w in (a, b))
     is_alike = a.axes == b.axes and splits_a - outer_a == splits_b - outer_b
+    if a.has_dot:  # Each program takes a few outputs, and with two sets of axes there would be one for each pair.
+        return is_alike
     return is_alike or any(p.may_meet(q) and (_is_main(p, a) or _is_main(q, b)) for p, q in pairs)
 
 
