@@ -94,7 +94,7 @@ class Products:
 
     def _is_stored_and_sliced(self, product: Product) -> bool:
         """As a joint product for q, k and v is. Each slice would read its part of the weight a second time."""
-        views = [product]
+        views: list[Node] = [product]
         for view in views:
             views += [user for user in self._users[view] if isinstance(user, Reshape)]
         users = [user for view in views for user in self._users[view]]

@@ -1,16 +1,13 @@
-"""Which of a model's modules are captured, and how their calls get there."""
+"""Patching a model, and how the calls of its parts get to their captures."""
 
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
 import itertools
 import logging
 import sys
-import threading
 import weakref
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,14 +21,12 @@ from ..runtime import modes
 from ..tracing.closure_scan import is_users
 from . import kv_cache, replay, wrappers
 from .definitions import Definitions
-from .report import COMPILED, Entry, Report
+from .first_calls import FirstCalls
+from .parts import Part, parts_of
+from .report import COMPILED, Report
 
 REDEFINITIONS = 8  # How often a model's methods may be replaced before it is left to PyTorch.
-FEW_LAUNCHES = 3  # A block with no more than these, and no chain, is worth no warning.
-PREPARES = "it prepares the blocks' inputs, which would gain too little for the time to compile"
-OUTSIDE = "it lies outside the blocks; to fuse it, move it into a function under @fc.fuse"
 _log = logging.getLogger(__name__)
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _UNPATCHED = Report("The model", uncaptured={"All of it": "this release of PyTorch has moved what capturing needs"})
 
 
@@ -91,10 +86,7 @@ class Patch:
         from .capture import Capture
 
         self.root, self.report = weakref.ref(model), Report(type(model).__name__)
-        self.waiting: set[_Call] = set()  # Modules to capture that haven't run yet.
-        self.has_run_block, self.redefinitions, self.replays = False, 0, replay.Replays()
-        self.fused_classes, self.has_warned = set[type](), False
-        self.census = threading.local()  # Its `running` is there during the model's first call.
+        self.first_calls, self.replays, self.redefinitions = FirstCalls(self.report), replay.Replays(), 0
         modules = functools.partial(_modules, self.root)
         backend = Backend(self.report)
         for device in {parameter.device for parameter in model.parameters()}:
@@ -110,8 +102,7 @@ class Patch:
             weakref.finalize(model, capture.release).atexit = False
 
     def install(self, model: nn.Module) -> None:
-        units = dict(self._units(model, is_block=False))
-        in_blocks = sum(_parameters(module) for module, is_block in units.items() if is_block)
+        parts = parts_of(model, self.report)
         for module in model.modules():
             replay.attach(module, self.report, self.replays)
             current = pytorch.call_override(module)
@@ -121,29 +112,8 @@ class Patch:
                 if not isinstance(current, _Call):
                     self.report.uncaptured[type(module).__name__] = "torch.compile has it"
                 continue
-            if module in units:
-                is_minor = not units[module] and _parameters(module) < in_blocks
-                pytorch.set_call_override(module, _Call(self, module, Part.MINOR if is_minor else Part.MAIN))
-            elif module is model:
-                pytorch.set_call_override(module, _Call(self, module, Part.PLAIN))
-
-    @contextlib.contextmanager
-    def counting(self, model: nn.Module) -> Iterator[None]:
-        """Fill in the report's row work outside the captures."""
-        from .census import Census  # It imports Dynamo.
-
-        # Under any mode, PyTorch's own attention leaves its fast path, which gives other results for padding.
-        if not pytorch.top_function_mode or any(isinstance(each, nn.MultiheadAttention) for each in model.modules()):
-            yield
-            return
-        with contextlib.ExitStack() as undo:
-            self.census.running = census = undo.enter_context(Census())
-            undo.callback(delattr, self.census, "running")
-            yield
-        for where, names in census.operations.items():
-            entry = Entry(" ".join(dict.fromkeys(names)), where, census.launches[where], OUTSIDE)
-            self.report.outside.entries.append(entry)
-            self.report.outside.bytes[entry] = census.bytes[where]
+            if module in parts:
+                pytorch.set_call_override(module, _Call(self, module, parts[module]))
 
     def open_sizes(self) -> None:
         for capture in self.captures.values():
@@ -156,27 +126,6 @@ class Patch:
             capture.release()
         self.methods.clear()
         dynamo.sweep()
-
-    def _units(self, module: nn.Module, *, is_block: bool) -> Iterator[tuple[nn.Module, bool]]:
-        """The modules to capture whole, and whether each is a block. One capture serves all blocks of a kind."""
-        if isinstance(module, nn.ModuleList | nn.ModuleDict) or _is_stack(module):
-            for child in module.children():
-                yield from self._units(child, is_block=True)
-        elif any(map(_repeats, module.children())) if is_block else any(map(_is_stack, module.modules())):
-            self.report.uncaptured[f"{type(module).__name__}.forward"] = (
-                "it loops over blocks, which are captured apart"
-            )
-            for child in module.children():
-                yield from self._units(child, is_block=False)
-        # One of PyTorch's layers, or of ours, is one kernel already. Ours alone is captured for the report's sake.
-        elif is_users(type(module)) or _has_children(module) or (module is self.root() and _is_ours(module)):
-            yield module, is_block
-
-
-class Part(enum.Enum):
-    MAIN = "a block, or a module larger than all blocks"
-    MINOR = "captured only if it follows the blocks, as the last norm does"
-    PLAIN = "not captured"
 
 
 class _Call:
@@ -191,7 +140,7 @@ class _Call:
         self._has_run = self._is_recomputing = False
         self._layer = kv_cache.layer_index(module)
         if part is not Part.PLAIN:
-            owner.waiting.add(self)
+            owner.first_calls.waiting.add(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
@@ -205,9 +154,11 @@ class _Call:
     def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not wrappers.checkpoints_itself(module):
             return self._enter(module, None, args, kwargs)
-        with wrappers.entering_checkpoint(
-            module, lambda call, *args, **kwargs: self._enter(module, call, args, kwargs)
-        ):
+
+        def enter(call: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._enter(module, call, args, kwargs)
+
+        with wrappers.entering_checkpoint(module, enter):
             return self._enter(module, None, args, kwargs)
 
     def _enter(self, module: nn.Module, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -233,7 +184,7 @@ class _Call:
         owner.report.outside.runs += module is owner.root() and self.part is Part.PLAIN
         if self.part is Part.PLAIN or owner.redefinitions > REDEFINITIONS:
             return call(*args, **kwargs)
-        if (census := getattr(owner.census, "running", None)) and census.is_counting:
+        if (census := owner.first_calls.census) and census.is_counting:
             with census.paused():
                 return self._enter(module, call, args, kwargs)
         is_hooked, is_checkpointed = any(self._hooks), bool(checkpoint) or self._is_recomputing
@@ -268,63 +219,18 @@ class _Call:
             yield
 
     def _first_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        owner, was_waiting, self._has_run = self.owner, self in self.owner.waiting, True
-        report, is_root = owner.report, module is owner.root()
-        owner.has_run_block |= self.part is Part.MAIN
-        if self.part is Part.MINOR and not owner.has_run_block:
-            self.part, report.uncaptured[f"{type(module).__name__}.forward"] = Part.PLAIN, PREPARES
-        chains, graphs, left = (
-            report.fused.total(),
-            sum(record.runs for record in report.records),
-            report.launches_after,
-        )
-        with owner.counting(module) if is_root and self.part is Part.PLAIN else contextlib.nullcontext():
-            result = self._enter(module, None, args, kwargs)
-        if self.part is Part.MAIN and report.fused.total() == chains and type(module) not in owner.fused_classes:
-            is_uncaptured = sum(record.runs for record in report.records) == graphs
-            if is_uncaptured or report.launches_after - left > FEW_LAUNCHES:
-                report.unfused_blocks.add(type(module).__name__)
-        elif self.part is Part.MAIN:
-            owner.fused_classes.add(type(module))
-            report.unfused_blocks.discard(type(module).__name__)
-        owner.waiting.discard(self)
-        # A wrapper such as PEFT's may go round the model's own call.
-        is_last = is_root or (was_waiting and not owner.waiting)
-        if is_last and (report.unfused_blocks or not report.fused) and not owner.has_warned:
-            owner.has_warned = True
-            report.warn()
-        return result
+        owner, self._has_run = self.owner, True
+        if self.part is Part.MINOR and not owner.first_calls.has_run_block:
+            reason = "it prepares the blocks' inputs, which would gain too little for the time to compile"
+            self.part, owner.report.uncaptured[f"{type(module).__name__}.forward"] = Part.PLAIN, reason
+        with owner.first_calls.watching(self, module, self.part, is_root=module is owner.root()):
+            return self._enter(module, None, args, kwargs)
 
 
 def _idle_hook(*unused: Any) -> None:
     """It cuts a block's chains where a hook did."""
 
 
-def _parameters(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
-
-
 def _modules(root: weakref.ref[nn.Module]) -> list[nn.Module]:
     model = root()
     return [] if model is None else list(model.modules())
-
-
-def _is_ours(module: nn.Module) -> bool:
-    return type(module).__module__ == "fusechain.nn"
-
-
-def _has_children(module: nn.Module) -> bool:
-    return next(module.children(), None) is not None
-
-
-def _is_stack(module: nn.Module) -> bool:
-    """Whether it is a list of blocks."""
-    if isinstance(module, nn.Sequential):
-        return _repeats(module)
-    return isinstance(module, _CONTAINERS) and len(module) > 0 and all(map(_has_children, module.children()))
-
-
-def _repeats(module: nn.Module) -> bool:
-    """Whether it is a list that is mostly blocks of one kind."""
-    kinds = Counter(type(child) for child in module.children() if _has_children(child))
-    return isinstance(module, _CONTAINERS) and max(kinds.values(), default=0) > max(len(module) / 2, 1)

@@ -1,0 +1,65 @@
+"""Which of a model's modules are captured."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+from ..tracing.closure_scan import is_users
+from .report import Report
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Part(enum.Enum):
+    MAIN = "a block, or a module larger than all blocks"
+    MINOR = "captured only if it follows the blocks, as the last norm does"
+    PLAIN = "not captured"
+
+
+def parts_of(model: nn.Module, report: Report) -> dict[nn.Module, Part]:
+    """The model itself is always among them."""
+    units = dict(_units(model, report, is_block=False))
+    # One of our own layers is one kernel already. Alone, it is captured for the report's sake.
+    found = {model: Part.MAIN if type(model).__module__ == "fusechain.nn" else Part.PLAIN}
+    in_blocks = sum(_parameters(module) for module, is_block in units.items() if is_block)
+    for module, is_block in units.items():
+        found[module] = Part.MINOR if not is_block and _parameters(module) < in_blocks else Part.MAIN
+    return found
+
+
+def _units(module: nn.Module, report: Report, *, is_block: bool) -> Iterator[tuple[nn.Module, bool]]:
+    """The modules to capture whole, and whether each is a block. One capture serves all blocks of a kind."""
+    if isinstance(module, nn.ModuleList | nn.ModuleDict) or _is_stack(module):
+        for child in module.children():
+            yield from _units(child, report, is_block=True)
+    elif any(map(_repeats, module.children())) if is_block else any(map(_is_stack, module.modules())):
+        report.uncaptured[f"{type(module).__name__}.forward"] = "it loops over blocks, which are captured apart"
+        for child in module.children():
+            yield from _units(child, report, is_block=False)
+    elif is_users(type(module)) or _has_children(module):  # One of PyTorch's layers is one kernel already.
+        yield module, is_block
+
+
+def _parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
+
+
+def _has_children(module: nn.Module) -> bool:
+    return next(module.children(), None) is not None
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """Whether it is a list of blocks."""
+    if isinstance(module, nn.Sequential):
+        return _repeats(module)
+    return isinstance(module, _CONTAINERS) and len(module) > 0 and all(map(_has_children, module.children()))
+
+
+def _repeats(module: nn.Module) -> bool:
+    """Whether it is a list that is mostly blocks of one kind."""
+    kinds = Counter(type(child) for child in module.children() if _has_children(child))
+    return isinstance(module, _CONTAINERS) and max(kinds.values(), default=0) > max(len(module) / 2, 1)
