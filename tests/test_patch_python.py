@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import gc
+import math
 import os
 import random
 import warnings
@@ -341,3 +342,56 @@ def test_a_model_that_is_fused_already_gets_no_warning(kernels, way):
         warnings.filterwarnings("error", "fusechain")
         way(fc.nn.MultiModalRMSNorm(32, 2, device=DEVICE), randn(5, 32, dtype=FP32), [2, 3])
     assert kernels
+
+
+FLOAT_USES = {
+    "infinity": lambda x, a: x.sin() * 2 if a == math.inf else (x / a).tanh() * a,
+    "minus infinity": lambda x, a: x.sin() * 2 if a > -math.inf else x.cos() * 3,
+    "max": lambda x, a: (x * 4).long() * max(a, 1),
+    "min of a list": lambda x, a: (x * 4).long() * min([a, 0]),
+    "text": lambda x, a: (x.sin() * a, f"{a:.2f}", f"{a}", f"{x.shape[1]}", str(a)),
+}
+
+
+@pytest.mark.parametrize("name", FLOAT_USES)
+def test_a_float_that_changes_is_still_pythons(kernels, name):
+    class Scaled(torch.nn.Module):
+        def forward(self, x, a):
+            return FLOAT_USES[name](x, a)
+
+    fc.patch(model := Scaled())
+    for length, a in enumerate((0.5, 0.7, math.inf, -math.inf, 2.5), 2):
+        x = rows(2, length)
+        ours, theirs = model(x, a), FLOAT_USES[name](x, a)
+        assert name != "text" or ours[1:] == theirs[1:]
+        torch.testing.assert_close(*((ours[0], theirs[0]) if name == "text" else (ours, theirs)), equal_nan=True)
+
+
+def changes_an_expanded_row(self, x):
+    y = self.linear(x[:1]).expand(3, -1, -1)
+    y[0].add_(1)
+    y[1, 0] = 1.0
+    return y.tanh() * 2
+
+
+def changes_the_index_of_a_view(self, x):
+    y, index = self.linear(x) * 2, torch.tensor(0)
+    part = y[index]
+    index += 1
+    part.add_(5)
+    return y.tanh() * 2
+
+
+@pytest.mark.parametrize("body", [changes_an_expanded_row, changes_the_index_of_a_view])
+def test_a_part_that_is_changed_in_place(kernels, body):
+    model, x = Block(body), rows()
+    fc.patch(model)
+    close(model(x), body(model, x))
+    assert kernels
+
+
+def test_a_default_device_costs_no_chain(kernels):
+    report = fc.patch(model := Block(residual))
+    with torch.device(DEVICE):
+        close(model(x := rows()), residual(model, x))
+    assert report.fused.total() == len(kernels) == 1

@@ -282,3 +282,37 @@ def test_a_pipeline_with_offload_a_cache_and_a_changing_lora():
         close(videos[0].frames, videos[1].frames)
         counts.append(len(report.records))
     assert counts[1] == counts[2] and not report.unfused_blocks and report.fused_share > 0.5
+
+
+@torch.no_grad()
+def test_a_blocks_own_hook_sees_the_caches_list():
+    (_, patched, _), seen = twins(), []
+
+    def hook(module, args, kwargs, result):
+        seen.extend(type(x.layers) for x in (*args, *kwargs.values()) if isinstance(x, transformers.Cache))
+
+    patched.model.layers[0].register_forward_hook(hook, with_kwargs=True)
+    patched(**tokens())
+    assert seen == [list]
+
+
+@torch.no_grad()
+def test_prewarm_leaves_a_diffusers_cache_as_it_was():
+    (model, _), inputs, found = build("wan", FP32), wan_inputs(dtype=FP32), []
+    for each in (copy.deepcopy(model), model):
+        each.enable_cache(diffusers.FirstBlockCacheConfig(threshold=10.0))
+        with each.cache_context("cond"):
+            if not found:
+                fc.prewarm(each, **wan_inputs(dtype=FP32))
+            found.append(each(**inputs).sample)
+    close(*found)
+
+
+def test_prewarm_leaves_renormalised_tables_and_resized_buffers_and_refuses_lazy_modules():
+    observer = torch.ao.quantization.PerChannelMinMaxObserver()
+    model = nn.Sequential(nn.Embedding(96, 8, max_norm=0.1), observer, nn.LayerNorm(8), nn.GELU()).to(DEVICE)
+    state = copy.deepcopy(model.state_dict())
+    fc.prewarm(model, tokens()["input_ids"])
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="lazy"):
+        fc.prewarm(nn.Sequential(nn.LazyLinear(4), nn.GELU()), torch.ones(2, 3))

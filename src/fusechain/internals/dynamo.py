@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import random
 import re
+import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -59,6 +61,10 @@ _NEEDED = {
     "traced_code": "torch._guards:TracingContext.get_traced_code",
     "fake_value": "torch._dynamo.variables.builder:get_fake_value",
     "FakeError": "torch._dynamo.exc:TorchRuntimeError",
+    "wrap_float": "torch._dynamo.variables.builder:VariableBuilder.wrap_symfloat",
+    "format_value": "torch._dynamo.symbolic_convert:InstructionTranslatorBase._format_value",
+    "specialize": "torch._dynamo.utils:specialize_symnode",
+    "Number": "torch._dynamo.variables.tensor:SymNodeVariable",
     "tracing_states": "torch._dynamo.variables.torch:tracing_state_functions",
 }
 _dynamo = types.SimpleNamespace(**{name: find(path) for name, path in _NEEDED.items()})
@@ -214,6 +220,8 @@ class Capturer:
             _replaced("register_hook", lambda *args, **kwargs: _end_graph("it registers a hook on a tensor")),
             _replaced("tracing_states", _tracing_states),
             _replaced("fake_value", _fake_value),
+            _replaced("wrap_float", _wrap_float),
+            _replaced("format_value", _format_value),
             mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
             _hidden(opaque),
         ):
@@ -281,13 +289,44 @@ def _call_function(translator: Any, function: Any, args: list[Any], kwargs: dict
     kinds = [type(getattr(callee, "__self__", None)), callee, _type_of(owner)]
     if any(isinstance(kind, type) and issubclass(kind, random.Random | deque) for kind in kinds):
         _end_graph("it uses a deque, or draws a random number in Python")
-    # PyTorch's own never change their order, and neither do the parameters of a signature.
+    # PyTorch's own tables and caches don't change, and neither do the parameters of a signature.
     is_steady = translator.f_globals.get("__name__", "").partition(".")[0] in ("torch", "inspect")
     if OrderedDict in map(_type_of, (owner, *args[:1])) and not is_steady:
         _end_graph("it uses an OrderedDict, whose order no guard sees")
+    if _needs_plain_floats(getattr(function, "fn", callee)):
+        args = list(map(_with_plain_floats, args))
     _dynamo.call_function(translator, function, args, kwargs)
-    if hasattr(getattr(function, "wrapper_obj", None), "cache_info") and not translator.stack[-1].is_python_constant():
+    is_cached = hasattr(getattr(function, "wrapper_obj", None), "cache_info") and not is_steady
+    if is_cached and not translator.stack[-1].is_python_constant():
         _end_graph("it takes a value from a cache")
+
+
+def _needs_plain_floats(function: Any) -> bool:
+    """Dynamo's versions of these give an open float, where Python's may give an int, a string or a sign."""
+    return any(function is each for each in (max, min, sorted, format, str, repr, str.format, round, math.copysign))
+
+
+def _with_plain_floats(variable: Any) -> Any:
+    if _type_of(variable) in (list, tuple):
+        for item in getattr(variable, "items", ()):
+            if isinstance(item.realize(), _dynamo.Number) and _type_of(item) is float:
+                _end_graph("it orders or formats a list of floats")
+    return _dynamo.specialize(variable.realize()) if _type_of(variable) is float else variable
+
+
+def _wrap_float(builder: Any, value: float) -> Any:
+    """Dynamo takes an open float to be finite, and doesn't check."""
+    variable = _dynamo.wrap_float(builder, value)
+    if isinstance(variable, _dynamo.Number):
+        guard_scalar(variable.sym_num < sys.float_info.max)
+        guard_scalar(variable.sym_num > -sys.float_info.max)
+    return variable
+
+
+def _format_value(translator: Any, *args: Any) -> None:
+    """Dynamo would hand an open number on in place of its text."""
+    translator.push(_dynamo.specialize(translator.pop().realize()))
+    _dynamo.format_value(translator, *args)
 
 
 def _type_of(variable: Any) -> type | None:

@@ -188,7 +188,8 @@ class _Call:
             with census.paused():
                 return self._enter(module, call, args, kwargs)
         is_hooked, is_checkpointed = any(self._hooks), bool(checkpoint) or self._is_recomputing
-        cache = None if is_hooked or self._layer is None else kv_cache.find((*args, *kwargs.values()), self._layer)
+        stays_out = self._layer is None or is_hooked or any(pytorch.hook_tables(module))
+        cache = None if stays_out else kv_cache.find((*args, *kwargs.values()), self._layer or 0)
         capture = owner.captures[is_hooked, is_checkpointed, cache is not None]
         if cache is not None:
             cache.layers = layers = kv_cache.Layers(cache.layers, self._layer or 0)

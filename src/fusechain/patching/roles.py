@@ -246,7 +246,9 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
     if is_ours and (tracer.changed or is_alias or any(isinstance(step, Product | Unreadable) for step in steps)):
         raise UnsupportedError("it is a fused function already")
     if not tracer.changed and (is_alias or (args and result is args[0])):
-        return Operation(Role.FREE)
+        # A view is made when it is needed, but one that reads its place from a tensor must read that now.
+        indices = tensors_in([value_of(other) for other in node.all_input_nodes[1:]])
+        return Operation(Role.FIXED if any(not x.ndim for x in indices) else Role.FREE)
     if _is_sole_write(node):
         return Operation(Role.ROW, launches=1, ends_chain=True)
     if any(isinstance(step, Product) for step in steps):
@@ -254,6 +256,8 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
             raise UnsupportedError("cuBLAS is faster")
         return Operation(Role.ROW, reduces=True, is_optional=True)
     is_look_up = any(isinstance(step, Gather) for step in steps)
+    if is_look_up and is_alias and not tracer.changed:
+        return Operation(Role.FIXED)
     if any(isinstance(step, Unreadable) for step in steps) or (is_look_up and tracer.changed):
         raise UnsupportedError("it writes by index")
     if any(map(_is_transposed, tensors)):

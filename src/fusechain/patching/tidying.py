@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from ..graph.tree import tensors_in
 from ..internals.dynamo import is_plain_function, set_value, value_of
+from ..tracing.arguments import example_value
 from .roles import Operation, Role, is_product, name_of, storages_of, symbol_of, update_part
 
 _RESHAPING = (
@@ -68,6 +69,8 @@ def name_updated_parts(graph: fx.Graph) -> None:
         if getattr(part, "target", None) is not operator.getitem or not isinstance(value_of(part.args[0]), Tensor):
             continue
         whole, index = part.args
+        if tensors_in([value_of(other) for other in part.all_input_nodes[1:]]):  # The index could change in between.
+            continue
         if whole.op == "placeholder" or not storages_of(part) & storages_of(whole):
             continue
         with graph.inserting_before(node):
@@ -148,6 +151,7 @@ def redirect_updates(operations: dict[fx.Node, Operation]) -> None:
             target: Any = node.args[0]
             aliases = [alias for storage in storages_of(target) for alias in holders.get(storage, ())]
             is_seen = any(order[user] > order[node] for alias in aliases if alias is not target for user in alias.users)
+            is_seen |= any(map(_may_overlap, tensors_in(value_of(target))))
             if is_seen or any(alias.op in ("placeholder", "get_attr") or order[alias] < switch for alias in aliases):
                 operations[node] = Operation(
                     Role.BARRIER, "it changes an argument or a view in place; make a new tensor instead", 1
@@ -157,3 +161,13 @@ def redirect_updates(operations: dict[fx.Node, Operation]) -> None:
                 set_value(node, value_of(target))
         for storage in storages_of(node):
             holders.setdefault(storage, []).append(node)
+
+
+def _may_overlap(tensor: Tensor) -> bool:
+    """Whether several of its elements may share memory, as after `expand` or `unfold`."""
+    span = 1
+    for stride, size in sorted(zip(map(example_value, tensor.stride()), map(example_value, tensor.shape))):
+        if size > 1 and stride < span:
+            return True
+        span += stride * max(size - 1, 0)
+    return False

@@ -7,7 +7,6 @@ import copy
 import random
 import sys
 import types
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ..graph.tree import leaves, tensors_in
+from ..patching.replay.snapshot import Snapshot
+
+_STATE_DEPTH = 8  # Of plain objects. diffusers keeps a cache's state five deep.
 
 
 class _Detaching(torch.overrides.TorchFunctionMode):
@@ -38,9 +40,13 @@ def copied(arguments: Any) -> Any:
 @contextlib.contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
     """Afterwards the model has the buffers and attributes that it had before, and so has the random state."""
-    tables = [table for module in model.modules() for table in (vars(module), *vars(module).values())]
-    contents = [(table, table.copy()) for table in tables if type(table) in (dict, OrderedDict, list)]
-    buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers() if not buffer.is_meta]
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("the model has lazy modules, which a call would initialise; call it once first")
+    snapshot = Snapshot(_STATE_DEPTH)
+    snapshot.add(model)
+    renormalised = [module.weight for module in model.modules() if getattr(module, "max_norm", None) is not None]
+    changing: list[Any] = [*model.buffers(), *renormalised]
+    buffers = [(buffer, buffer.detach().clone()) for buffer in changing if not buffer.is_meta]
     numpy = getattr(sys.modules.get("numpy"), "random", None)  # PyTorch has imported it, if it is installed.
     draws = random.getstate(), numpy and numpy.get_state()
     try:
@@ -50,15 +56,11 @@ def preserved(model: nn.Module) -> Iterator[None]:
         random.setstate(draws[0])
         if numpy:
             numpy.set_state(draws[1])
-        for table, before in contents:
-            if isinstance(table, list):
-                table[:] = before
-            else:
-                for key in table.keys() - before.keys():
-                    del table[key]
-                table.update(before)
+        snapshot.restore()
         for buffer, before in buffers:
-            if not torch.equal(buffer, before):
+            if (buffer.shape, buffer.device) != (before.shape, before.device):
+                buffer.data = before.to(buffer.device)
+            elif not torch.equal(buffer, before):
                 buffer.data.copy_(before)
 
 

@@ -25,7 +25,8 @@ _MISSING = object()
 
 
 class Snapshot:
-    def __init__(self) -> None:
+    def __init__(self, depth: int = _DEPTH) -> None:
+        self._depth = depth
         self.tensors: dict[int, Tensor] = {}  # All that it has come across.
         self._tables: list[Any] = []  # Dicts, lists, sets and deques.
         self._copies: list[Any] = []
@@ -57,7 +58,7 @@ class Snapshot:
             if id(vars(value)) not in self._seen:
                 module = weakref.ref(value)
                 self._add_reading(lambda: type(module()), 0)
-            self.add(vars(value))
+            self.add(vars(value), self._depth)
         elif isinstance(value, ContextVar):
             self._add_reading(lambda: value.get(None), depth - 1)
         elif isinstance(value, array.array | bytearray) or hasattr(type(value), "__array_interface__"):
