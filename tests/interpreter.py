@@ -22,6 +22,7 @@ from fusechain.internals import pytorch
 from fusechain.kernel.launch import driver
 from fusechain.kernel.target import Target
 from fusechain.patching.replay import graphs
+from fusechain.runtime import chunks
 from fusechain.steps import device
 
 TARGET = Target.named("sm_90")
@@ -126,7 +127,7 @@ def _fma(self, a, b, c):
 
 
 def _dot(self, a, b, total, *unused):
-    return TensorHandle((_to_torch(a).float() @ _to_torch(b).float()).numpy() + total.data, total.dtype.scalar)
+    return TensorHandle(_to_torch(a).float().numpy() @ _to_torch(b).float().numpy() + total.data, total.dtype.scalar)
 
 
 def _typed(original):
@@ -150,6 +151,11 @@ def _reduce(original):
         return self.min_max(operands[0], val_reduce_op=quick) if quick else original(self, operands)
 
     return reduce
+
+
+def _widened(accumulate):
+    """A CPU has no product of 16-bit operands with an fp32 result."""
+    return lambda total, a, b, **options: accumulate(total, a.to(total.dtype), b.to(total.dtype), **options)
 
 
 class Graphs:
@@ -200,6 +206,7 @@ class Interpreter:
         for name in ("start", "warm_up"):
             patch.setattr(driver, name, lambda *args: None)
         patch.setattr(graphs, "Graphs", Graphs)
+        patch.setattr(chunks, "accumulate", _widened(chunks.accumulate))
         patch.setattr(pytorch, "device_functions", lambda device: functions)
         patch.setattr(InterpreterBuilder, "create_fp_to_fp", _cast(InterpreterBuilder.cast_impl))
         patch.setattr(InterpreterBuilder, "cast_impl", _cast(InterpreterBuilder.cast_impl))

@@ -5,6 +5,7 @@ from .graph.errors import UnsupportedError
 from .ops.activations import bias_gelu, geglu, squared_relu, swiglu
 from .ops.attention import qk_norm_rope, qk_norm_rope_cache, write_cache
 from .ops.formats import FP8_BLOCK, MXFP8, NVFP4, BlockFormat
+from .ops.losses import linear_cross_entropy, linear_log_probs
 from .ops.modulation import ada_layer_norm, ada_rms_norm, add_ada_layer_norm, add_ada_rms_norm
 from .ops.norms import gated_rms_norm, l2_norm, layer_norm, rms_norm
 from .ops.quantization import Quantized, quantize
@@ -46,6 +47,8 @@ __all__ = [
     "geglu",
     "l2_norm",
     "layer_norm",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "nn",
     "patch",
     "prewarm",

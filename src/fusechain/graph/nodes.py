@@ -158,6 +158,13 @@ class Gather(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Pick(Node):
+    """Each element is that of the first operand, but at the second's position along `axis`, which must be in range."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Step:
     """A pointwise operation.
 

@@ -20,6 +20,7 @@ class Sizes:
         # Last axes. Each is pinned in the end, unless it turns out to be another tensor's leading axis.
         self.widths: set[Expr] = set()
         self.doubtful: set[Expr] = set()  # Widths that may well turn out so. Reading a shape doesn't pin them.
+        self.rows: set[Expr] = set()  # Sizes that are known to count rows, so that no reduction pins them.
         self.are_read = False  # Whether the function gets plain numbers, each with a guard, and no stand-ins.
 
     def new(self, hint: float, *, width: bool = False) -> Expr:
@@ -62,6 +63,13 @@ class Sizes:
     def pin_widths(self, item: Any) -> None:
         for symbol in self.widths.intersection(expr.symbols(self.resolve(item))):
             self.pin(symbol)
+
+    def note_rows(self, item: Any) -> None:
+        self.rows.update(expr.symbols(self.resolve(item)))
+        self.widths -= self.rows
+
+    def counts_rows(self, size: Size) -> bool:
+        return not set(expr.symbols(self.resolve(tuple(self.rows)))).isdisjoint(expr.symbols(self.resolve(size)))
 
     def unify(self, a: Size, b: Size) -> Size:
         """Assume that two sizes, equal in the traced call, always are."""

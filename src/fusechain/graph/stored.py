@@ -23,7 +23,7 @@ VERSION = 1
 KINDS: dict[str, Any] = {
     **{kind.__name__.lower(): kind for kind in (Buffer, nodes.Iota, nodes.Empty, nodes.Copy, nodes.Cat, nodes.Product)},
     **{kind.__name__.lower(): kind for kind in (nodes.Reshape, nodes.Expand, nodes.Detach, nodes.Slice, Permute)},
-    **{"number": nodes.Constant, "take": nodes.Gather, "refuse_gradient": nodes.RefuseGradient},
+    **{"number": nodes.Constant, "take": nodes.Gather, "refuse_gradient": nodes.RefuseGradient, "pick": nodes.Pick},
 }
 _NAMES = {kind: name for name, kind in KINDS.items()}
 

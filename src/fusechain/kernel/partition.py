@@ -1,7 +1,8 @@
 """Divide a chain into kernels, with scratch buffers between them, and turn its reductions into folds.
 
-Most chains are one kernel. Before it come launches for the parts of long rows, and for products. After it comes
-one that finishes its sums across rows. No atomics are involved, so a result is the same on every run.
+Most chains are one kernel. Before it come launches for the parts of long rows, for products, and for sums across rows
+that it needs. After it comes one that finishes its other sums across rows. No atomics are involved, so a result is the
+same on every run.
 """
 
 from __future__ import annotations
@@ -9,16 +10,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
 from ..graph import expr
 from ..graph.chain import Chain, Store, base, rewrite, topological
 from ..graph.expr import Expr, Shape
-from ..graph.nodes import Buffer, Fold, Node, Product, Reduction, State, buffer, fold, reshape
+from ..graph.nodes import Buffer, Expand, Fold, Node, Product, Reduction, State, buffer, fold, reshape
 from ..steps.arithmetic import add
 from ..steps.casts import cast
+from ..steps.reductions import is_sum
 from ..steps.registry import with_size
 from ..steps.views import narrow
 from .products import Products
@@ -56,8 +58,14 @@ class Partition:
         self._ready: dict[Node, int] = {}  # For a scratch buffer, the first stage that can read it.
         self._early: dict[int, list[Store]] = defaultdict(list)
         self._results: dict[Any, State] = {}
-        new = rewrite(chain.nodes(), self._rewritten)
+        self._partials = list[Node]()  # The buffers of partial sums.
+        nodes = chain.nodes()
+        self._spread = _spread_sums(nodes)
+        self._early_sums = set(topological([*self._spread, *self.products.stored]))
+        self._has_long_state = any(isinstance(x, Reduction) and _has_state(x) and self._is_long(x) for x in nodes)
+        new = rewrite(nodes, self._rewritten)
         stores = [Store(new[x.target], new[x.value]) for x in chain.stores if new[x.value] is not x.target]
+        stores = self._after_their_rows(stores)
         self.stages = []
         for number, early in sorted(self._early.items()):
             library = [store for store in early if isinstance(store.value, Product)]
@@ -67,12 +75,12 @@ class Partition:
 
     def _rewritten(self, old: Node, node: Node) -> Node:
         if isinstance(node, Reduction):
-            node = self._folded(node)
+            node = self._folded(node, is_early=old in self._early_sums)
         elif old in self.products.rows:
             x, weight, *bias = node.operands
             thin = ThinProduct((x, weight), node.shape, torch.float32, self.products.rows[old])
             node = replace(cast(add(thin, cast(bias[0], thin.dtype)) if bias else thin, node.dtype), label=node.label)
-        if old not in self.products.stored:
+        if old not in self.products.stored and old not in self._spread:
             return node
         kept = self._outputs.get(old) or self._buffer(old.label or "kept", node.shape, node)
         self._store_early([Store(kept, node)], [kept])
@@ -82,20 +90,57 @@ class Partition:
         self.scratch.append(buffer(f"{name}_{len(self.scratch) + 1}" if self.scratch else name, shape, like.dtype))
         return self.scratch[-1]
 
-    def _store_early(self, stores: list[Store], buffers: Sequence[Buffer]) -> None:
+    def _store_early(self, stores: list[Store], buffers: Sequence[Node]) -> None:
         """In the first stage in which all that they read is there."""
         stage = max(self._ready.get(node, 0) for node in topological(store.value for store in stores))
         self._early[stage] += stores
         self._ready |= dict.fromkeys(buffers, stage + 1)
 
-    def _folded(self, node: Reduction) -> Node:
+    def _folded(self, node: Reduction, *, is_early: bool) -> Node:
         reducer, key = node.reducer, (node.reducer, node.operands, node.axes)
         if key not in self._results:
             state = reducer.start(*node.operands)
-            state = self._combined_in_parts(node, state) if len(state) > 1 and self._is_long(node) else state
-            self._results[key] = reducer.finish(*reducer.combined(state, node.axes))
+            # A plain sum needs no parts, but beside a reduction that has them it would read the row again.
+            if (len(state) > 1 or (self._has_long_state and is_sum(node))) and self._is_long(node):
+                state = self._combined_in_parts(node, state)
+            found = reducer.finish(*reducer.combined(state, node.axes))
+            self._results[key] = [self._summed_early(x) if is_early and _crosses_rows(x) else x for x in found]
         result = self._results[key][node.result]
         return replace(result, label=node.label) if node.label and isinstance(result, Fold) else result
+
+    def _summed_early(self, node: Fold) -> Node:
+        store, total = self._partial_sum(node, [axis for axis in _row_axes(node.operands[0]) if axis in node.axes])
+        self._store_early([store], [base(store.target)])
+        return total
+
+    def _after_their_rows(self, stores: list[Store]) -> list[Store]:
+        """Where each row comes down to a few values, as in a loss, its kernel needn't be one that sums across rows."""
+        nodes = topological(store.value for store in stores)
+        sums = [node for node in nodes if self._is_unfinished(node)]
+        terms = {node.operands[0]: None for node in sums}
+        is_narrow = all(expr.factors(expr.product(*x.shape))[0] == 1 for x in (*terms, *(x.value for x in stores)))
+        if not (is_narrow and any(isinstance(x, Fold) for x in topological(terms))):
+            return stores
+        early = [store for store in stores if set(sums).isdisjoint(topological([store.value]))]
+        kept: dict[Node, Node] = {term: self._buffer("terms", term.shape, term) for term in terms}
+        if not set(sums).isdisjoint(topological(terms)) or any(base(x.target) in nodes for x in early):
+            return stores
+        self._store_early([*early, *(Store(target, term) for term, target in kept.items())], list(kept.values()))
+        new = rewrite(nodes, lambda old, node: kept.get(old, node))
+        return [Store(store.target, new[store.value]) for store in stores if store not in early]
+
+    def _is_unfinished(self, node: Node) -> TypeGuard[Fold]:
+        return _crosses_rows(node) and node.operands[0] not in self._partials
+
+    def _partial_sum(self, node: Fold, looped: Sequence[int]) -> tuple[Store, Node]:
+        """The store of each program's sum over the axes `looped`, and the value that adds those up."""
+        source = fold(add, node.operands[0], [a for a in node.axes if a not in _row_axes(node.operands[0])])
+        kept = tuple(1 if axis in looped else size for axis, size in enumerate(source.shape))
+        partial = self._buffer("partial_sums", (Expr("splits", (len(self._partials),)) if looped else 1, *kept), node)
+        self._partials.append(partial)
+        value = PartialSum((source,), partial.shape, node.dtype, tuple(looped))
+        total = reshape(fold(add, partial, [0, *(axis + 1 for axis in node.axes)]), node.shape)
+        return Store(partial, value if looped else reshape(source, partial.shape)), total
 
     def _is_long(self, node: Reduction) -> bool:
         """Whether to combine it in parts: its row is too long for registers, and each part can be computed alone."""
@@ -104,7 +149,7 @@ class Partition:
         if not isinstance(width, int) or width <= self._target.longest_row(sums_rows=False):
             return False
         # An earlier fold, as in a norm, must be of groups that lie within one part.
-        folds = [x for x in topological(node.operands) if isinstance(x, Fold)]
+        folds = [x for x in topological(node.operands) if isinstance(x, Fold | Reduction)]
         return all(expr.divide(part, expr.product(*(x.operands[0].shape[a] for a in x.axes))) for x in folds)
 
     def _combined_in_parts(self, node: Reduction, state: State) -> State:
@@ -134,7 +179,7 @@ class Partition:
         for node in nodes:
             if not late.isdisjoint(node.operands):
                 late.add(node)
-            elif isinstance(node, Fold) and node.step is add and set(node.axes) & set(_row_axes(node.operands[0])):
+            elif self._is_unfinished(node):
                 sums.append(node)
                 late.add(node)
 
@@ -142,19 +187,37 @@ class Partition:
             return tuple(node.operands[0].shape[axis] for axis in _row_axes(node.operands[0]))
 
         main, finished = [store for store in stores if store.value not in late], dict[Node, Node]()
-        for number, node in enumerate(sums):
-            source = fold(add, node.operands[0], [a for a in node.axes if a not in _row_axes(node.operands[0])])
+        for node in sums:
             # Sums over the same rows share one pass, which loops over the axes that all of them remove.
             peers = [(other.axes, _row_axes(other.operands[0])) for other in sums if rows(other) == rows(node)]
-            looped = [a for n, a in enumerate(_row_axes(source)) if all(outer[n] in axes for axes, outer in peers)]
-            kept = tuple(1 if axis in looped else size for axis, size in enumerate(source.shape))
-            partial = self._buffer("partial_sums", (Expr("splits", (number,)) if looped else 1, *kept), node)
-            value = PartialSum((source,), partial.shape, node.dtype, tuple(looped))
-            main.append(Store(partial, value if looped else reshape(source, partial.shape)))
-            finished[node] = reshape(fold(add, partial, [0, *(axis + 1 for axis in node.axes)]), node.shape)
+            own = enumerate(_row_axes(node.operands[0]))
+            store, finished[node] = self._partial_sum(
+                node, [a for n, a in own if all(x[n] in axes for axes, x in peers)]
+            )
+            main.append(store)
         new = rewrite(nodes, lambda old, node: finished.get(old, node))
         return main, [Store(store.target, new[store.value]) for store in stores if store.value in late]
 
 
 def _row_axes(node: Node) -> list[int]:
     return [axis for axis, size in enumerate(node.shape) if isinstance(size, Expr)]
+
+
+def _crosses_rows(node: Node) -> TypeGuard[Fold]:
+    return isinstance(node, Fold) and node.step is add and not set(node.axes).isdisjoint(_row_axes(node.operands[0]))
+
+
+def _has_state(node: Reduction) -> bool:
+    return len(node.reducer.start(*node.operands)) > 1
+
+
+def _spread_sums(nodes: Sequence[Node]) -> set[Node]:
+    """The values that come from a sum across rows, and are broadcast to rows again. An earlier launch stores them."""
+    summed, spread = set[Node](), set[Node]()
+    for node in nodes:
+        if isinstance(node, Reduction) and not set(node.axes).isdisjoint(_row_axes(node.operands[0])):
+            summed.add(node)
+        elif not summed.isdisjoint(node.operands):
+            is_spread = isinstance(node, Expand) and len(_row_axes(node)) > len(_row_axes(node.operands[0]))
+            (spread if is_spread else summed).add(node.operands[0] if is_spread else node)
+    return spread

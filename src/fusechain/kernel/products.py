@@ -13,7 +13,7 @@ from typing import Any
 from ..graph import expr
 from ..graph.chain import Chain, Store, topological
 from ..graph.expr import Expr
-from ..graph.nodes import Buffer, Cat, Expand, Gather, Node, Product, Reduction, Reshape, Slice, View
+from ..graph.nodes import Buffer, Cat, Expand, Gather, Node, Pick, Product, Reduction, Reshape, Slice, View
 from .target import Target
 
 LEAST_SIDE = 16  # Of a matrix that `tl.dot` takes.
@@ -80,7 +80,7 @@ class Products:
                 return node.axes == (node.ndim - 1,) and source.shape == operand.shape
             if isinstance(node, Reshape):
                 return node.shape[-1:] == source.shape[-1:] or 1 in (node.shape[-1:] or (1,)) + source.shape[-1:]
-            return not isinstance(node, Cat) and not (isinstance(node, Slice) and node.step > 1)
+            return not isinstance(node, Cat | Pick) and not (isinstance(node, Slice) and node.step > 1)
 
         return all(node in self.stored or is_plain(node) for node in self._computed(operand))
 
@@ -118,7 +118,7 @@ class Products:
             beside = topological(others, lambda x: () if x in self.stored or isinstance(x, Product) else x.operands)
             is_reduced = any(isinstance(x, Reduction) and x not in self.stored for x in (node, *beside))
             is_spread = isinstance(node, Expand) and node.shape != node.operands[0].shape
-            if is_reduced or is_spread or isinstance(node, Product | Gather):
+            if is_reduced or is_spread or isinstance(node, Product | Gather | Pick):
                 return last
             for operand in node.operands:
                 if operand in pending:

@@ -18,7 +18,7 @@ from ..graph import sizes
 from ..graph.chain import topological
 from ..graph.code import Code
 from ..graph.errors import UnsupportedError
-from ..graph.nodes import Expand, Gather, Product, Reduction
+from ..graph.nodes import Expand, Gather, Pick, Product, Reduction
 from ..graph.tree import leaves, map_leaves, tensors_in
 from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
@@ -255,7 +255,7 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
         if not _is_for_one_token(node) or "out" in node.kwargs:
             raise UnsupportedError("cuBLAS is faster")
         return Operation(Role.ROW, reduces=True, is_optional=True)
-    is_look_up = any(isinstance(step, Gather) for step in steps)
+    is_look_up = any(isinstance(step, Gather | Pick) for step in steps)
     if is_look_up and is_alias and not tracer.changed:
         return Operation(Role.FIXED)
     if any(isinstance(step, Unreadable) for step in steps) or (is_look_up and tracer.changed):

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 
 from ..graph import strides
-from ..graph.chain import Chain, Store, base
+from ..graph.chain import Chain, Store
 from ..graph.errors import UnsupportedError
 from ..graph.expr import Order
-from ..graph.nodes import Buffer, Node, buffer
+from ..graph.nodes import Buffer, Node, Product, buffer
 from ..internals import pytorch
 from ..kernel.launch import driver
 from ..steps.quantization import zero_or_refuse
@@ -30,6 +30,7 @@ from ..tracing import gradient
 from ..tracing.arguments import PLAIN
 from ..tracing.gradient import Saving
 from . import modes
+from .chunks import is_chunked
 
 Run = Callable[[Sequence[Tensor], Sequence[Any]], Sequence[Tensor]]
 Given = tuple[tuple[int, Order | None], ...]  # Which results have a gradient, each with its layout unless contiguous.
@@ -65,6 +66,8 @@ class Gradients:
         self._backwards: dict[Given, Backward] = {}
 
     def _derive(self, given: Collection[tuple[int, Order | None]]) -> tuple[Chain, list[Buffer], dict[Buffer, int]]:
+        if self._whole.made:
+            return gradient.scaled(self.chain, self.results[self.tracked[0]], self._whole.made)
         wanted = [source for source in self.sources if source in self._whole.active]
         orders = {self.results[position]: order for position, order in given}
         return gradient.backward(self.chain, wanted, orders, self._whole.reused)
@@ -127,13 +130,16 @@ class Differentiable:
     ) -> None:
         self.chain, self.runner, self.dispatched = chain, runner, functools.cache(operator)
         self.active = gradient.dependents(chain, wanted)
+        self.made: dict[Buffer, Buffer] = {}  # The gradients that the forward makes, by input.
         self._keep([], saving)
         # The forward stores the rows that it took from a table, to spare a copy of it, and what is costly to redo.
         kept = gradient.parts_read(chain, (saving.copied & self.gradients.read) - self.active)
         given = [chain.outputs[n] for n in self.gradients.tracked if n not in self.gradients.refusals]
-        kept += gradient.worth_saving(chain, [x for x in chain.inputs if x in wanted], given, saving.longest_row)
-        if kept:
-            self._keep(kept, saving)
+        sources, has_logits = [x for x in chain.inputs if x in wanted], is_chunked(chain)
+        if not (has_logits and self._make_gradients_at_once(sources, given)):
+            kept += gradient.worth_saving(chain, sources, given, saving.longest_row, is_chunked=has_logits)
+            if kept:
+                self._keep(kept, saving)
         if not self.gradients.read.isdisjoint(chain.written):
             raise UnsupportedError(f"{chain.name} changes an argument in place, but its gradient needs the old values")
         self.forward, buffers = runner(self.extended), (*chain.inputs, *self.extended.outputs)
@@ -150,11 +156,25 @@ class Differentiable:
 
     def _keep(self, values: Sequence[Node], saving: Saving) -> None:
         """Have the forward store these `values` for the backward, in outputs that the caller doesn't get."""
-        stores = [Store(buffer("saved", value.shape, value.dtype), value) for value in values]
-        hidden, chain = [base(store.target) for store in stores], self.chain
-        self.extended = replace(chain, outputs=(*chain.outputs, *hidden), stores=(*chain.stores, *stores))
-        self.reused = [*saving.reused, *hidden]
-        self.gradients = Gradients(self, chain.outputs, chain.inputs)
+        self.extended, hidden = _storing(self.chain, values)
+        self.reused: list[Buffer] = [*saving.reused, *hidden]
+        self.gradients = Gradients(self, self.chain.outputs, self.chain.inputs)
+
+    def _make_gradients_at_once(self, sources: Sequence[Buffer], given: Sequence[Buffer]) -> bool:
+        """If the one result is a loss whose gradient each chunk can make for itself, the logits needn't be made twice.
+
+        In fp16 they are, since their gradient would underflow without the factor that comes with the backward.
+        """
+        has_fp16 = any(isinstance(node, Product) and node.dtype == torch.float16 for node in self.chain.nodes())
+        if len(self.gradients.tracked) != 1 or len(given) != 1 or given[0].shape or has_fp16:
+            return False
+        values = gradient.for_a_gradient_of_one(self.chain, sources, given[0])
+        extended, hidden = _storing(self.chain, list(values.values()))
+        if not (values and is_chunked(extended)):
+            return False
+        self.extended, self.made = extended, dict(zip(values, hidden))
+        self.gradients = Gradients(self, self.chain.outputs, self.chain.inputs)
+        return True
 
     def __call__(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> Sequence[Tensor]:
         modes.keep_for_recomputation()
@@ -174,6 +194,13 @@ class Differentiable:
             for position, tensor in zip(positions, tapped):
                 buffers[position] = tensor
         return buffers[count:]
+
+
+def _storing(chain: Chain, values: Sequence[Node]) -> tuple[Chain, list[Buffer]]:
+    hidden = [buffer("saved", value.shape, value.dtype) for value in values]
+    return replace(
+        chain, outputs=(*chain.outputs, *hidden), stores=(*chain.stores, *map(Store, hidden, values))
+    ), hidden
 
 
 class FusedChain(torch.autograd.Function):

@@ -17,6 +17,7 @@ from ..kernel import layout
 from ..tracing.arguments import same_view
 from ..tracing.gradient import Saving
 from .autograd import Differentiable, longest_row
+from .chunks import runner_for
 from .runner import Runner
 
 _library = torch.library.Library("fusechain", "DEF")
@@ -57,7 +58,7 @@ def empty(node: Buffer, chain: Chain, values: Sequence[Any], like: Tensor) -> Te
 
 @functools.cache
 def _runner(chain: str) -> Runner:
-    return Runner(stored.loads(chain), {})
+    return runner_for(stored.loads(chain), {})
 
 
 @functools.cache

@@ -221,7 +221,7 @@ class PlanWriter:
                 operands = [
                     results.render(node, self.variables, code) for node in (launch.target, *launch.value.operands)
                 ]
-                code.add(f"{code.constant(_linear)}({', '.join(operands)})")
+                code.add(f"{code.constant(linear)}({', '.join(operands)})")
                 continue
             kernel, loaded = next(loads)
             given: list[Any] = [parameter.argument for parameter in kernel.parameters]
@@ -242,7 +242,7 @@ class PlanWriter:
         return plan
 
 
-def _linear(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+def linear(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
     """With `out=`, autocast leaves it alone."""
     rows = math.prod(x.shape[:-1])
     x, out = x.reshape(rows, x.shape[-1]), out.view(rows, out.shape[-1])

@@ -21,6 +21,7 @@ from ..tracing.gradient import Saving
 from ..tracing.trace import Trace
 from . import results
 from .autograd import Differentiable, longest_row
+from .chunks import Chunked, runner_for
 from .custom_ops import Operator, empty
 from .plan import Plan, PlanWriter, check_operands
 from .runner import Runner
@@ -38,10 +39,11 @@ def direct(traced: Trace, device: torch.device, private: Collection[Node] | None
     check_operands(chain, operands)
     writer = _checked(traced)
     writer.require([f"not {code.constant(pytorch.dispatch_modes)}()"])
-    if tracked := differentiable(traced, partial(Runner, names=traced.names), private):
+    tracked = differentiable(traced, partial(runner_for, names=traced.names), private)
+    if isinstance(run := tracked or runner_for(chain, traced.names), Differentiable | Chunked):
         for slot, operand in enumerate(operands):
             writer.check_layout(operand.node, layout.of_tensor(operand.node, operand.tensor, slot))
-        _hand_over(writer, traced, tracked)
+        _hand_over(writer, traced, run)
     else:
         writer.launch(chain, traced.values, device)
     return Prepared(writer.finish(results.render(traced.result, writer.variables, code)), traced, tracked)
@@ -113,7 +115,7 @@ def launches_of(
     """The forward and the backward of a traced call, with operands like those that they will get."""
     values = [traced.values[symbol] for symbol in traced.chain.symbols]
     operands = {operand.node: operand.tensor for operand in traced.operands}
-    runners = [differentiable.forward if differentiable else Runner(traced.chain, traced.names)]
+    runners = [differentiable.forward if differentiable else runner_for(traced.chain, traced.names)]
     if differentiable and (given := differentiable.gradients.usual_layouts()):
         with contextlib.suppress(UnsupportedError):  # A quantised result, say.
             runners.append(differentiable.gradients.backward(given).run)

@@ -32,6 +32,10 @@ class Runner:
             raise RuntimeError(f"the tensors given to {self.chain.name} don't have the types and shapes that it needs")
         return outputs
 
+    def warm_up(self, tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
+        """Compile for calls like this one."""
+        self.prepare(tensors, values)
+
     def prepare(self, tensors: Sequence[torch.Tensor], values: Sequence[Any]) -> Plan:
         chain, code, device = self.chain, Code(RESERVED), tensors[0].device
         if driver.target_of(device) is None:

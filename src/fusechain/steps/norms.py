@@ -20,7 +20,7 @@ from .registry import decomposes, static, varargs
 
 def _centred(x: Node, axes: Sequence[int]) -> Node:
     """``x - mean``. As with PyTorch's running mean, no sum overflows, and a constant row gives exactly 0."""
-    count = count_of(x, axes)
+    count = sizes.current().pin(count_of(x, axes))
     shrink = 2.0 ** -count.bit_length()
     shrunk = total(mul(x, shrink), axes)
     average = _quotient(shrunk, count * shrink)
@@ -108,7 +108,7 @@ def _softmax_gradient(g: Node, y: Reduction, x: Node) -> list[Node]:
 _online_softmax = Reducer("online_softmax", _combine_softmax, _softmax_gradient, start=lambda x: (x, 1))
 
 
-def _decompose_softmax(name: str, finish: Callable[[Node, Node], Node]) -> None:
+def _decompose_softmax(name: str, finish: Callable[[Node, Node], Node]) -> Callable[..., Node]:
     def formula(x: Node, axes: Sequence[int]) -> Node:
         peak, sums = _online_softmax(x, axes=axes)
         return finish(sub(x, detach(peak)), sums)
@@ -119,9 +119,11 @@ def _decompose_softmax(name: str, finish: Callable[[Node, Node], Node]) -> None:
             raise UnsupportedError(f"{name} of {dtype or x.dtype}")
         return reduced(formula, x, dim, True, dtype)
 
+    return decompose
+
 
 _decompose_softmax("softmax", lambda shifted, sums: div(exp(shifted), sums))
-_decompose_softmax("log_softmax", lambda shifted, sums: sub(shifted, log(sums)))
+log_softmax = _decompose_softmax("log_softmax", lambda shifted, sums: sub(shifted, log(sums)))
 
 
 def _logsumexp_gradient(g: Node, y: Reduction, x: Node) -> list[Node]:

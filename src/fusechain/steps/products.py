@@ -39,6 +39,7 @@ def _linear(input: Node, weight: Node, bias: Node | None = None) -> Node:
         raise UnsupportedError(f"a product of {input.dtype}")
     known = sizes.current()
     columns, (outputs, inputs) = known.pin(input.shape[-1]), map(known.pin, weight.shape)
+    known.note_rows(input.shape[:-1])
     if columns != inputs:
         raise RuntimeError(f"the matrix takes {inputs} columns, but its input has {columns}")
     operands = [cast(each, input.dtype) for each in (input, weight, bias) if each]  # They differ only under autocast.

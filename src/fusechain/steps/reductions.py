@@ -1,28 +1,53 @@
-"""Reductions along a row."""
+"""Reductions along a row, and sums across rows."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..graph import expr, sizes
 from ..graph.errors import UnsupportedError
-from ..graph.nodes import Node, Reducer, Reduction, Reshape, State, Step, expand, iota
-from .arithmetic import add, div, equal, maximum, minimum, mul, where
-from .casts import as_eager, as_node, cast, wide
-from .registry import axis_of, decomposes, varargs
+from ..graph.expr import Expr, Size
+from ..graph.nodes import Node, Reducer, Reduction, Reshape, Slice, State, Step, expand, iota
+from .arithmetic import add, div, equal, maximum, minimum, mul, neg, where
+from .casts import as_eager, as_node, cast, convert, wide
+from .registry import axis_of, decomposes, varargs, with_size
 
 Folder = Callable[[Step, Node], Node]
 
 _sum = Reducer("sum", lambda fold, x: [fold(add, x)], lambda g, y, x: [expand(g, x.shape)])
 
 
+# A value at one position of an axis, with zeros around it, as in the gradient of `gather`.
+placed = Step("placed", "tl.where({0} == {1}, {2}, 0.0)")
+
+SHORT_AXIS = 64  # A longer axis that isn't the columns is summed like rows, and its size compiles nothing.
+
+
 def total(x: Node, axes: Sequence[int]) -> Node:
-    return _sum(x, axes=axes)[0]
+    return (len(axes) == 1 and _placed_total(x, axes[0])) or _sum(x, axes=axes)[0]
+
+
+def is_sum(node: Node) -> bool:
+    return isinstance(node, Reduction) and node.reducer is _sum
+
+
+def _placed_total(x: Node, axis: int) -> Node | None:
+    """The sum of a few placed values needs no pass over their row. None for any other kind of value."""
+
+    def first(node: Node) -> Node:
+        return Slice((node,), with_size(node.shape, axis, 1), node.dtype, axis, 0, 1)
+
+    if placed.made(x):
+        return first(x.operands[2]) if getattr(x.operands[0], "axis", None) == axis else None
+    if not any(step.made(x) for step in (add, neg, convert)):
+        return None
+    parts: Any = [_placed_total(operand, axis) for operand in x.operands]
+    return replace(x, operands=tuple(parts), shape=parts[0].shape) if all(parts) else None
 
 
 def _shared_by_ties(g: Node, y: Reduction, x: Node) -> list[Node]:
@@ -49,29 +74,50 @@ _argmax = Reducer("argmax", functools.partial(_first_extreme, maximum), _taken_b
 _argmin = Reducer("argmin", functools.partial(_first_extreme, minimum), _taken_by_the_first)
 
 
-def row_axes(x: Node, dim: Any) -> tuple[int, ...]:
-    """The axes that `dim` names, made static, as the kernel is tiled for their sizes."""
+def row_axes(x: Node, dim: Any, *, across_rows: bool = False) -> tuple[int, ...]:
+    """The axes that `dim` names. They become static, as the kernel is tiled for their sizes, unless they count rows."""
     dims = () if dim is None else varargs([dim])
     axes = tuple(sorted({axis_of(dim, x.ndim) for dim in dims} or range(x.ndim)))[: x.ndim]
     known = sizes.current()
-    is_list = x.ndim == 1 and not x.dtype.is_floating_point  # Such as segments' lengths, which are no rows.
-    if 0 in axes and not is_list and set(expr.symbols(known.resolve(x.shape[0]))) - known.widths:
-        raise UnsupportedError("a reduction across rows")
+    is_list = x.ndim == 1 and x.dtype in (torch.int32, torch.int64)  # Such as segments' lengths, which are no rows.
     for axis in axes:
-        known.pin(x.shape[axis])
+        size = known.resolve(x.shape[axis])
+        symbols = set(expr.symbols(size))
+        is_first = axis == 0 and not is_list and bool(symbols - known.widths)
+        if is_first and not across_rows:
+            raise UnsupportedError("a reduction across rows, other than a sum, a mean or a variance")
+        is_long = known.hint(size) > SHORT_AXIS and not is_list and bool(symbols - known.widths)
+        if across_rows and (is_first or is_long or known.counts_rows(size) or symbols & known.doubtful):
+            known.note_rows(tuple(symbols - (known.widths - known.doubtful)))
+            known.pin_widths(size)
+        else:
+            known.pin(size)
     return axes
 
 
-def count_of(x: Node, axes: Sequence[int]) -> int:
-    return math.prod(sizes.current().pin(x.shape[axis]) for axis in axes)
+def open_axes(x: Node, axes: Sequence[int]) -> list[int]:
+    return [axis for axis in axes if isinstance(sizes.current().resolve(x.shape[axis]), Expr)]
+
+
+def count_of(x: Node, axes: Sequence[int]) -> Size:
+    return sizes.current().resolve(expr.product(*(x.shape[axis] for axis in axes)))
+
+
+def sum_of(x: Node, axes: Sequence[int]) -> Node:
+    """Within each row first, and then across rows."""
+    across = open_axes(x, axes)
+    return total(total(x, [axis for axis in axes if axis not in across]), across) if across else total(x, axes)
 
 
 def mean_of(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
-    return mul(total(x, axes), expr.reciprocal(max(count_of(x, axes) - correction, 0)))
+    count = expr.apply("max", expr.apply("sub", count_of(x, axes), correction), 0)
+    return mul(sum_of(x, axes), expr.apply("reciprocal", count))
 
 
-def reduced(formula: Any, x: Node, dim: Any, keepdim: bool, dtype: torch.dtype | None = None) -> Node:
-    axes = row_axes(x, dim)
+def reduced(
+    formula: Any, x: Node, dim: Any, keepdim: bool, dtype: torch.dtype | None = None, *, across_rows: bool = False
+) -> Node:
+    axes = row_axes(x, dim, across_rows=across_rows)
     return kept(as_eager(lambda x: formula(x, axes), cast(x, dtype or x.dtype)), axes, keepdim)
 
 
@@ -84,14 +130,14 @@ def kept(x: Node, axes: Sequence[int], keepdim: bool) -> Node:
 @decomposes("sum")
 def _sum_of(x: Node, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Node:
     dtype = dtype or (x.dtype if x.dtype.is_floating_point else torch.int64)
-    return reduced(total, x, dim, keepdim, dtype)
+    return reduced(sum_of, x, dim, keepdim, dtype, across_rows=True)
 
 
 @decomposes("mean")
 def mean(x: Node, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Node:
     if not (dtype or x.dtype).is_floating_point:
         raise TypeError(f"mean needs floats, but got {x.dtype}")
-    return reduced(mean_of, x, dim, keepdim, dtype)
+    return reduced(mean_of, x, dim, keepdim, dtype, across_rows=True)
 
 
 def _decompose_extreme(name: str, step: Step, reducer: Reducer, with_column: Reducer) -> None:

@@ -63,7 +63,9 @@ class Explanation:
     @property
     def bytes_moved(self) -> int:
         """A row that a kernel loops over several times counts once, as if it stayed in the cache."""
-        return expr.substitute(self._built.traffic, self._traced.values)
+        traffic = self._built.traffic
+        splits = {symbol: 1 for symbol in expr.symbols(traffic) if symbol.op == "splits"}  # So do partial sums.
+        return expr.substitute(traffic, {**self._traced.values, **splits})
 
     @property
     def eager_launches(self) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..graph.tree import map_leaves, tensors_in
 from ..patching.patch import patch, patch_of
 from ..runtime import attention
+from ..runtime.chunks import is_chunked
 from ..runtime.fuse import fused_call
 from ..runtime.routes import launches_of
 from ..tracing.closure_scan import plain_function
@@ -34,9 +35,9 @@ def prewarm(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         with contextlib.suppress(RuntimeError, ValueError):  # The function doesn't broadcast these.
             found.append(fused.prepare(subject, args, kwargs, unbatched))
     for prepared in found:
-        if prepared and prepared.differentiable:
+        if prepared and (prepared.differentiable or is_chunked(prepared.traced.chain)):
             for runner, tensors, values in launches_of(prepared.traced, prepared.differentiable):
-                runner.prepare(tensors, values)
+                runner.warm_up(tensors, values)
 
 
 def _prewarm_model(subject: Callable[..., Any], model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:

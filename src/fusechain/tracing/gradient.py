@@ -28,8 +28,9 @@ from ..graph.nodes import (
     buffer,
 )
 from ..steps import gradients
-from ..steps.arithmetic import add
-from ..steps.casts import cast, convert, wide
+from ..steps.arithmetic import add, mul
+from ..steps.casts import as_node, cast, convert, wide
+from . import logits
 from .trace import Trace
 
 
@@ -88,12 +89,23 @@ def parts_read(chain: Chain, tables: Collection[Node]) -> list[Node]:
     return [part for table in chain.inputs if table in tables for part in parts(table) or ()]
 
 
-def worth_saving(chain: Chain, wanted: Sequence[Buffer], given: Sequence[Buffer], longest_row: int) -> list[Node]:
-    """The forward's values that a backward should read back: products, and long reductions if that saves a pass."""
+def worth_saving(
+    chain: Chain, wanted: Sequence[Buffer], given: Sequence[Buffer], longest_row: int, *, is_chunked: bool
+) -> list[Node]:
+    """The forward's values that a backward should read back.
+
+    These are products, sums across rows, and long reductions if that saves a pass. In place of logits, they are what
+    those come down to.
+    """
+
+    def size(node: Node) -> expr.Size:
+        return expr.product(*(node.operands[0].shape[a] for a in node.axes)) if isinstance(node, Reduction) else 0
 
     def is_long(node: Node) -> bool:
-        size = expr.product(*(node.operands[0].shape[a] for a in node.axes)) if isinstance(node, Reduction) else 0
-        return isinstance(size, int) and size > longest_row
+        return isinstance(count := size(node), int) and count > longest_row
+
+    def is_costly(node: Node) -> bool:
+        return node in ends or (isinstance(node, Product) and node not in huge) or isinstance(size(node), expr.Expr)
 
     def passes(saved: Collection[Any]) -> int:
         depths: dict[Node, int] = {}
@@ -102,11 +114,32 @@ def worth_saving(chain: Chain, wanted: Sequence[Buffer], given: Sequence[Buffer]
             depths[node] = 0 if _identity(node) in saved else before + is_long(node)
         return max(depths.values())
 
-    found = {_identity(node): node for node in chain.nodes() if is_long(node) or isinstance(node, Product)}
+    huge, _, ends, _ = (is_chunked and logits.find(chain)) or ((), (), (), ())
+    found = {_identity(node): node for node in chain.nodes() if is_long(node) or is_costly(node)}
     nodes = backward(chain, wanted, dict.fromkeys(given), ())[0].nodes() if found else []
     used = found.keys() & map(_identity, nodes)
     saves_pass = bool(used) and passes(used) < passes(())
-    return [node for key, node in found.items() if key in used and (saves_pass or isinstance(node, Product))]
+    return [node for key, node in found.items() if key in used and (saves_pass or is_costly(node))]
+
+
+def for_a_gradient_of_one(chain: Chain, wanted: Sequence[Buffer], loss: Buffer) -> dict[Buffer, Node]:
+    """The gradients of the inputs `wanted`, as values of the forward. That of a weight stays in fp32."""
+    derived, _, reached = backward(chain, wanted, {loss: None}, ())
+    new = rewrite(derived.nodes(), lambda old, node: as_node(1, loss.dtype) if old is derived.inputs[0] else node)
+    values = [as_node(1, loss.dtype), *(new[store.value] for store in derived.stores)]
+    found = {source: values[position] for source, position in reached.items()}
+    return {
+        x: cast(y, wide(y.dtype)) if isinstance(y, Product) and logits.crosses_rows(y) else y for x, y in found.items()
+    }
+
+
+def scaled(chain: Chain, loss: Buffer, made: Mapping[Buffer, Buffer]) -> tuple[Chain, list[Buffer], dict[Buffer, int]]:
+    """As `backward`, for a forward that has `made` each input's gradient for a gradient of one."""
+    incoming, outputs = _gradient_buffer(loss, None), tuple(_gradient_buffer(x, x.order) for x in made)
+    products = (mul(cast(x, wide(x.dtype)), cast(incoming, wide(x.dtype))) for x in made.values())
+    stores = tuple(Store(output, cast(value, output.dtype)) for output, value in zip(outputs, products))
+    result = Chain(f"{chain.name}_backward", chain.symbols, (incoming, *made.values()), outputs, stores)
+    return result, list(made.values()), {source: position for position, source in enumerate(made, 1)}
 
 
 def dependents(chain: Chain, inputs: Collection[Node]) -> set[Node]:

@@ -18,7 +18,7 @@ from ..graph.errors import UnsupportedError
 from ..graph.expr import Expr, Size
 from ..graph.nodes import Node
 from ..graph.tree import leaves, map_leaves
-from . import effects, guards
+from . import effects, guards, logits
 from .arguments import Arguments, Input, same_view
 from .closure_scan import ClosureScan
 from .proxy import Unreadable
@@ -151,7 +151,10 @@ def _finish(name: str, returned: Any, arguments: Arguments, tracer: Tracer, know
     used = set(expr.symbols(tuple(node.key for node in new.values())))
     copies = topological(tracer.saved, lambda memory: filter(None, [memory.copy_of]))
     return Trace(
-        chain=replace(chain.mapped(new), symbols=tuple(symbol for symbol in known.hints if symbol in used)),
+        chain=replace(
+            logits.with_slices_first(chain.mapped(new)),
+            symbols=tuple(symbol for symbol in known.hints if symbol in used),
+        ),
         device=arguments.device,
         code=arguments.code,
         operands=tuple(replace(operand, node=new[operand.node]) for operand in operands),

@@ -30,6 +30,7 @@ from ...graph.nodes import (
     Iota,
     Node,
     Permute,
+    Pick,
     Pointwise,
     Reshape,
     Slice,
@@ -130,8 +131,7 @@ class _Lowering:
                 point = (*point[:axis], build.shift(build.scale(point[axis], step), start), *point[axis + 1 :])
             case Gather(operands=(_, picker), axis=axis):
                 index = Index.of(self.value(picker, point[axis : axis + picker.ndim], conditions))
-                bounds = build.compare(_FROM, index, 0), build.compare(_BELOW, index, source.shape[axis])
-                valid = build.all_of(bounds)
+                valid = self.in_range(index, source.shape[axis])
                 valid = build.make(Asserted, (valid, *conditions), torch.bool) if view.is_asserted else valid
                 point, conditions = (*point[:axis], index, *point[axis + picker.ndim :]), (*conditions, valid)
             case Reshape():
@@ -144,6 +144,17 @@ class _Lowering:
                         flat, result[axis] = build.divide(flat, source.shape[axis]) if axis != old[0] else (flat, flat)
                 point = tuple(result)
         return point, conditions
+
+    def in_range(self, index: Index, size: Size) -> Value:
+        return self.build.all_of((self.build.compare(_FROM, index, 0), self.build.compare(_BELOW, index, size)))
+
+    def pick(self, node: Pick, point: Point, conditions: Conditions) -> Value:
+        """The source is computed again for that one element. A bad position becomes 0, so that no load needs a mask."""
+        (source, picker), build, axis = node.operands, self.build, node.axis
+        wanted = self.value(picker, point, conditions)
+        valid = build.make(Asserted, (self.in_range(Index.of(wanted), source.shape[axis]), *conditions), torch.bool)
+        index = Index.of(build.select([valid], [wanted, build.number(0)]))
+        return self.value(source, (*point[:axis], index, *point[axis + 1 :]), conditions)
 
     def locate(self, node: Node, point: Point, conditions: Conditions) -> tuple[Address, Conditions]:
         while not isinstance(node, Buffer):
@@ -174,6 +185,8 @@ class _Lowering:
                 return self.build.integer(point[node.axis])
             case Cat():
                 return self.cat(node, point, conditions)
+            case Pick():
+                return self.pick(node, point, conditions)
             case ThinProduct():
                 return self.product(node, point, conditions)
             case Fold():

@@ -10,7 +10,21 @@ from typing import Any
 from ...graph import expr
 from ...graph.chain import reshape_groups, topological
 from ...graph.expr import Expr
-from ...graph.nodes import Cat, Constant, Copy, Expand, Gather, Iota, Node, Permute, Product, Reduction, Reshape, Slice
+from ...graph.nodes import (
+    Cat,
+    Constant,
+    Copy,
+    Expand,
+    Gather,
+    Iota,
+    Node,
+    Permute,
+    Pick,
+    Product,
+    Reduction,
+    Reshape,
+    Slice,
+)
 from ...graph.tree import leaves
 from ...tracing.trace import Trace
 
@@ -101,7 +115,11 @@ class Axes:
                 self._whole += [(other, axis) for other in others for axis in range(other.ndim)]
             case _:
                 cut = (
-                    node.axes if isinstance(node, Reduction) else (node.axis,) if isinstance(node, Slice | Cat) else ()
+                    node.axes
+                    if isinstance(node, Reduction)
+                    else (node.axis,)
+                    if isinstance(node, Slice | Cat | Pick)
+                    else ()
                 )
                 for operand in node.operands[: 1 if isinstance(node, Copy) else None]:
                     self._join_all(node, operand, cut)
