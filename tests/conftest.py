@@ -6,7 +6,9 @@ import support
 import torch
 
 from fusechain.kernel.launch import driver
+from fusechain.runtime import chunks
 from fusechain.runtime.plan import Plans
+from fusechain.tracing import logits
 
 
 @pytest.fixture(scope="session")
@@ -56,3 +58,21 @@ def log():
     yield lines
     logger.removeHandler(handler)
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """Chunks of 8 rows, for a vocabulary of 80 or more. Yields the rows of each product with the logits."""
+    seen, linear, accumulate = [], chunks.linear, chunks.accumulate
+    for module, name, value in [
+        (logits, "LEAST_OUTPUTS", 80),
+        (chunks, "ROW_UNIT", 8),
+        (chunks, "CHUNK_BYTES", 1),
+        (chunks, "FEW_ROWS", 2),
+    ]:
+        monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(chunks, "linear", lambda out, x, *rest: (seen.append(len(x)), linear(out, x, *rest)))
+    monkeypatch.setattr(
+        chunks, "accumulate", lambda y, a, b, **rest: (seen.append(len(b)), accumulate(y, a, b, **rest))
+    )
+    return seen

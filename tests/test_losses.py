@@ -10,8 +10,6 @@ from test_backward import gradients
 from test_products import weight
 
 import fusechain as fc
-from fusechain.runtime import chunks
-from fusechain.tracing import logits
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -76,24 +74,6 @@ def test_sums_across_rows_compile_nothing_for_a_new_size(kernels):
         assert_agrees(fused(x, mask), function(x, mask))
         assert_agrees(gradients(fused, [x, mask]), eager(gradients, function, [x, mask]))
     assert len(fused.fused.plans.recent) == 2
-
-
-@pytest.fixture
-def products(monkeypatch):
-    """Chunks of 8 rows, for a small vocabulary. Yields the rows of each product that is as large as the logits."""
-    seen, linear, accumulate = [], chunks.linear, chunks.accumulate
-    for module, name, value in [
-        (logits, "LEAST_OUTPUTS", CLASSES),
-        (chunks, "ROW_UNIT", 8),
-        (chunks, "CHUNK_BYTES", 1),
-        (chunks, "FEW_ROWS", 2),
-    ]:
-        monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr(chunks, "linear", lambda out, x, *rest: (seen.append(len(x)), linear(out, x, *rest)))
-    monkeypatch.setattr(
-        chunks, "accumulate", lambda y, a, b, **rest: (seen.append(len(b)), accumulate(y, a, b, **rest))
-    )
-    return seen
 
 
 def log_probs(x, w, target):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -227,6 +228,12 @@ def bound_plain_call(module: Module) -> Callable[..., Any]:
 def call_override(module: Module) -> Any:
     """What calling the module runs in place of its hooks and `forward`. A copy or a pickle leaves this empty."""
     return module._compiled_call_impl if CAN_PATCH else None
+
+
+def called_module(module: Module) -> Module:
+    """Within `module`'s override. A shallow copy, such as a replica that `nn.DataParallel` makes, has the same one."""
+    called = sys._getframe(2).f_locals.get("self")
+    return called if isinstance(called, Module) else module
 
 
 def set_call_override(module: Module, call: Callable[..., Any] | None) -> None:

@@ -29,7 +29,12 @@ class Census(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if not torch.compiler.is_dynamo_compiling() and self.is_counting and not sizes.ACTIVE.get():
+        if (
+            not torch.compiler.is_dynamo_compiling()
+            and self.is_counting
+            and PLAIN.issuperset(types)
+            and not sizes.ACTIVE.get()
+        ):
             with contextlib.suppress(RuntimeError):  # Some tensors have no storage.
                 self._count(getattr(func, "__name__", ""), tensors_in([args, kwargs]), tensors_in(result))
         return result

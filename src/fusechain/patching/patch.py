@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import logging
-import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +18,7 @@ from ..internals import pytorch
 from ..kernel.launch import driver
 from ..runtime import modes
 from ..tracing.closure_scan import is_users
-from . import kv_cache, replay, wrappers
+from . import kv_cache, losses, replay, wrappers
 from .definitions import Definitions
 from .first_calls import FirstCalls
 from .parts import Part, parts_of
@@ -30,10 +29,11 @@ _log = logging.getLogger(__name__)
 _UNPATCHED = Report("The model", uncaptured={"All of it": "this release of PyTorch has moved what capturing needs"})
 
 
-def patch(model: nn.Module) -> Report:
+def patch(model: nn.Module, *, logits: bool = True) -> Report:
     """Run each chain of row operations in this model as one kernel. Returns the report, which fills as the model runs.
 
-    Only this instance changes, and `unpatch` restores it. Patching it again returns the same report.
+    Only this instance changes, and `unpatch` restores it. Patching it again returns the same report. With
+    ``logits=False``, a transformers model that is called with ``labels`` returns None for logits, and never holds them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes an nn.Module, such as a pipeline's transformer, but got a {type(model).__name__}")
@@ -44,6 +44,7 @@ def patch(model: nn.Module) -> Report:
     dynamo.sweep()
     owner = patch_of(model) or Patch(model)
     owner.install(model)
+    owner.losses.returns_logits = logits
     return owner.report
 
 
@@ -51,6 +52,7 @@ def unpatch(model: nn.Module) -> None:
     """Undo `patch`, for the model and any part of it."""
     for module in model.modules():
         replay.detach(module)
+        losses.detach(module)
         if isinstance(call := pytorch.call_override(module), _Call):
             pytorch.set_call_override(module, None)
             if call.owner.root() is module:
@@ -87,6 +89,7 @@ class Patch:
 
         self.root, self.report = weakref.ref(model), Report(type(model).__name__)
         self.first_calls, self.replays, self.redefinitions = FirstCalls(self.report), replay.Replays(), 0
+        self.losses = losses.Losses(self.report)
         modules = functools.partial(_modules, self.root)
         backend = Backend(self.report)
         for device in {parameter.device for parameter in model.parameters()}:
@@ -105,6 +108,8 @@ class Patch:
         parts = parts_of(model, self.report)
         for module in model.modules():
             replay.attach(module, self.report, self.replays)
+            losses.detach(module)
+            self.losses.attach(module)
             current = pytorch.call_override(module)
             if isinstance(current, _Call) and current.owner is not self:
                 pytorch.set_call_override(module, None)
@@ -146,9 +151,11 @@ class _Call:
         module: Any = self._module()
         if torch.compiler.is_dynamo_compiling():
             return pytorch.plain_call(module, *args, **kwargs)
-        # A shallow copy, such as a replica that `nn.DataParallel` makes, shares this object. It isn't patched.
-        if (caller := sys._getframe(1).f_locals.get("self", module)) is not module and isinstance(caller, nn.Module):
-            return pytorch.plain_call(caller, *args, **kwargs)
+        if (called := pytorch.called_module(module)) is not module:  # A shallow copy isn't patched.
+            return pytorch.plain_call(called, *args, **kwargs)
+        owner = self.owner
+        if not owner.losses.returns_logits and module is owner.root() and kwargs.get("labels") is not None:
+            return owner.losses.without_logits(lambda: self._run(module, args, kwargs))
         return self._run(module, args, kwargs)
 
     def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -25,6 +25,7 @@ from ..internals.dynamo import value_of
 from ..kernel.launch import driver
 from ..runtime.compiled import fused_function_of
 from ..steps import DECOMPOSITIONS
+from ..steps.picking import MOST_COLUMNS
 from ..tracing.arguments import PLAIN, Arguments, example_value
 from ..tracing.frames import user_frame
 from ..tracing.proxy import Proxy, Unreadable
@@ -258,7 +259,9 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
     is_look_up = any(isinstance(step, Gather | Pick) for step in steps)
     if is_look_up and is_alias and not tracer.changed:
         return Operation(Role.FIXED)
-    if any(isinstance(step, Unreadable) for step in steps) or (is_look_up and tracer.changed):
+    # A fused scatter writes whole rows, so it gains only where they are short, as a router's are.
+    is_short = name_of(node) == "scatter_" and math.prod(map(example_value, results[0].shape[1:])) <= MOST_COLUMNS
+    if any(isinstance(step, Unreadable) for step in steps) or (is_look_up and tracer.changed and not is_short):
         raise UnsupportedError("it writes by index")
     if any(map(_is_transposed, tensors)):
         raise UnsupportedError("a tensor's last axis isn't the one along which it lies in memory")

@@ -149,15 +149,15 @@ class Differentiable:
         self.untracked = [position for position, node in enumerate(chain.outputs) if node not in self.active]
         self._taps: list[tuple[Gradients, list[int], list[int]]] = []
         watched = set[Node](chain.inputs)
-        for results, sources in gradient.fed_results(chain, self.active, saving.observable):
-            positions, feeders = ([buffers.index(x) for x in xs] for xs in (results + sources, set(sources) - watched))
-            self._taps.append((Gradients(self, results, sources), positions, feeders))
-            watched.update(sources)
+        for results, fed in gradient.fed_results(chain, self.active, saving.observable):
+            positions, feeders = ([buffers.index(x) for x in xs] for xs in (results + fed, set(fed) - watched))
+            self._taps.append((Gradients(self, results, fed), positions, feeders))
+            watched.update(fed)
 
     def _keep(self, values: Sequence[Node], saving: Saving) -> None:
         """Have the forward store these `values` for the backward, in outputs that the caller doesn't get."""
         self.extended, hidden = _storing(self.chain, values)
-        self.reused: list[Buffer] = [*saving.reused, *hidden]
+        self.reused = [*saving.reused, *hidden]
         self.gradients = Gradients(self, self.chain.outputs, self.chain.inputs)
 
     def _make_gradients_at_once(self, sources: Sequence[Buffer], given: Sequence[Buffer]) -> bool:

@@ -1,0 +1,140 @@
+"""The loss of a patched model that is called with labels, and its routers."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from models import DECODER, EXPERTS, language_model, ready, tokens
+from support import BF16, DEVICE, FP32, assert_accurate, assert_agrees
+
+import fusechain as fc
+
+KINDS = {
+    "qwen3": {"tie_word_embeddings": True},
+    "gemma2": {**DECODER, "final_logit_softcapping": 0.5},
+    "qwen3_moe": {**DECODER, **EXPERTS, "num_experts": 8, "moe_intermediate_size": 32, "output_router_logits": True},
+}
+
+
+def batch(length=6):
+    inputs = tokens(3, length)
+    inputs["labels"] = inputs["input_ids"].where(inputs["input_ids"] > 20, -100)
+    return inputs
+
+
+def step(model, **inputs):
+    model.zero_grad()
+    output = model(**inputs, use_cache=False)
+    (output.loss * 3).backward()
+    return output, [output.loss.detach(), *(p.grad for p in model.parameters() if p.grad is not None)]
+
+
+def loss_entry(report):
+    (entry,) = (entry for entry in report.fused + report.unfused if entry.where == "the loss")
+    return entry
+
+
+@pytest.mark.parametrize(("kind", "logits"), [("qwen3", True), *((kind, False) for kind in KINDS)])
+def test_the_loss_is_fused(kernels, products, kind, logits):
+    model, inputs = language_model(kind, FP32, **KINDS[kind]), batch()
+    calls = [
+        inputs,
+        inputs | {"num_items_in_batch": torch.tensor(40, device=DEVICE)},
+        inputs | {"num_items_in_batch": 7},
+    ]
+    expected = [step(model, **call) for call in calls]
+    report = fc.patch(model, logits=logits)
+    for call, (output, theirs) in zip(calls, expected):
+        found, ours = step(model, **call)
+        assert_agrees(ours, theirs)
+        assert type(found) is type(output) and (found.logits is None) != logits
+    entry = loss_entry(report)
+    assert not entry.reason and entry.operations.startswith("float" if logits else "linear"), report
+    assert sum(products) == (0 if logits else 3 * 3 * 18)
+    assert ("tanh" in entry.operations) == (kind == "gemma2")
+    assert any("topk" in entry.operations and "softmax" in entry.operations for entry in report.fused) == (
+        "moe" in kind
+    )
+
+
+def test_returned_logits_keep_their_gradient(kernels):
+    model, inputs = language_model("qwen3", FP32), batch()
+
+    def gradient():
+        output = model(**inputs)
+        return torch.autograd.grad(output.loss + output.logits.square().mean(), model.lm_head.weight)
+
+    expected = gradient()
+    fc.patch(model)
+    assert_agrees(gradient(), expected)
+
+
+def test_logits_go_only_where_there_are_labels_and_until_unpatch(kernels, products):
+    model, inputs = language_model("qwen3"), batch()
+    original = model.loss_function
+    fc.patch(model, logits=False)
+    with torch.no_grad():
+        assert model(inputs["input_ids"]).logits.shape == (3, 6, 96)
+        assert model(**inputs, return_dict=False)[1] is None
+        model.resize_token_embeddings(104, mean_resizing=False)
+        assert model(**inputs).logits is None
+        assert copy.deepcopy(model)(**inputs).logits is not None
+        assert fc.verify(model, **inputs)
+        fc.unpatch(model)
+        assert model(**inputs).logits.shape == (3, 6, 104) and model.loss_function is original
+
+
+def test_a_model_with_a_loss_of_its_own_under_autocast(kernels, products):
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    model = ready(
+        transformers.BartForConditionalGeneration(transformers.BartConfig(vocab_size=96, d_model=32, **sizes)), FP32
+    )
+    model.final_logits_bias.normal_()
+    inputs = batch()
+
+    def head_gradient():
+        with torch.autocast(DEVICE, BF16):
+            loss = model(**inputs).loss
+        return torch.autograd.grad(loss, model.lm_head.weight)
+
+    expected, exact = head_gradient(), torch.autograd.grad(model(**inputs).loss, model.lm_head.weight)
+    report = fc.patch(model, logits=False)
+    assert_accurate(head_gradient(), expected, exact)
+    assert loss_entry(report).operations == "linear add view cross_entropy" and products
+
+
+def changes_them_in_place(logits, labels, *args, **kwargs):
+    before = logits.view(-1, 96) * 2
+    logits[..., :3] = -5.0
+    return (
+        torch.nn.functional.cross_entropy(before + logits.flatten(0, 1), labels.flatten())
+        + torch.logsumexp(logits, -1).mean()
+    )
+
+
+def test_other_uses_of_the_logits_get_the_real_ones(kernels):
+    model, inputs = language_model("qwen3", FP32), batch()
+    model.loss_function = changes_them_in_place
+    _, expected = step(model, **inputs)
+    report = fc.patch(model, logits=False)
+    assert_agrees(step(model, **inputs)[1], expected)
+    assert loss_entry(report).reason == "the model calls __setitem__ on the logits"
+
+    seen = []
+    model.lm_head.register_forward_hook(lambda head, args, output: seen.append(type(output)))
+    assert model(**inputs).logits is not None and seen == [torch.Tensor]
+    assert "the head has a hook" in repr(report)
+
+
+def test_deepseeks_router_is_one_chain(kernels):
+    sizes = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0}
+    ranks = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+    shared = {key: value for key, value in DECODER.items() if key != "head_dim"} | {"num_key_value_heads": 4}
+    model = language_model("deepseek_v3", FP32, **shared, **EXPERTS, **sizes, **ranks, moe_intermediate_size=32)
+    inputs = batch()
+    _, expected = step(model, **inputs)
+    report = fc.patch(model)
+    assert_agrees(step(model, **inputs)[1], expected)
+    (router,) = (entry.operations.split() for entry in report.fused if "sigmoid" in entry.operations)
+    assert router.count("topk") == 3 and "gather" in router and router[-1] == "mul", report
