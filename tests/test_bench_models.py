@@ -13,19 +13,21 @@ from fusechain.bench.case import OURS
 from fusechain.bench.compare import relative_error
 from fusechain.bench.gpu import Gpu
 from fusechain.bench.measure import Settings
-from fusechain.bench.models import cases, generation, runner
+from fusechain.bench.models import cases, generation, runner, training
 from fusechain.bench.record import Figures, ModelRow, Report
 from fusechain.tools import timeline
 from fusechain.tools.timeline import KernelTime
 
 
-@pytest.mark.parametrize("case", [*cases.CASES, *generation.CASES[::6]], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [*cases.CASES, *training.CASES[1:], *generation.CASES[::6]], ids=lambda case: case.name
+)
 def test_every_step_repeats_its_result(case):
     pytest.importorskip(case.package)
     model, timed, step = case.shrunk().build("cpu")
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
     assert relative_error(step(), step()) == 0
-    assert len(timed()) == len(step()) == (1 + len([*model.parameters()]) if case.kind == "training" else 1)
+    assert len(timed()) == len(step()) == {"training": 1 + len([*model.parameters()]), "loss": 3}.get(case.kind, 1)
 
 
 def mock_profiled_gpu():
@@ -55,7 +57,7 @@ def test_a_model_is_measured_in_stages_and_a_failure_spares_the_others(tmp_path)
     ours = report.models[0].figures[OURS]
     assert (ours.error, ours.peak_mb, ours.outside_ms) == (0, 5, 0.02)
     assert ours.wall_ms and ours.first_call_s and ours.report
-    assert tables.render(report).count(good.name) == len(tables.MODEL_TABLES) - 1
+    assert tables.render(report).count(good.name) == len(tables.MODEL_TABLES) - 2
 
 
 def test_the_sizes_of_a_generation_share_processes(monkeypatch):
@@ -113,6 +115,9 @@ def outside(us):
         ("prefill", {OURS: Figures(wall_ms=5), "eager": Figures(wall_ms=9)}, []),
         ("decode", {OURS: Figures(wall_ms=5), "eager": Figures(wall_ms=9)}, ["decode"]),
         ("decode", {OURS: Figures(wall_ms=5), "eager": Figures(wall_ms=11), "compile": Figures(wall_ms=4)}, ["decode"]),
+        ("loss", {OURS: Figures(wall_ms=12), "products": Figures(wall_ms=10.1), "compile": Figures(wall_ms=11.7)}, []),
+        ("loss", {OURS: Figures(wall_ms=12), "products": Figures(wall_ms=9.9)}, ["loss"]),
+        ("training", {OURS: Figures(wall_ms=10, peak_mb=12), "liger": Figures(wall_ms=15, peak_mb=10)}, ["training"]),
         ("decode", {OURS: Figures(first_call_s=2), "compile": Figures(first_call_s=5)}, ["start"]),
     ],
 )

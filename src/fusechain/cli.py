@@ -20,6 +20,7 @@ from .bench.measure import PARTS, Settings
 from .bench.models import runner as model_runner
 from .bench.models.cases import CASES as STEPS
 from .bench.models.generation import CASES as GENERATIONS
+from .bench.models.training import CASES as TRAININGS
 from .bench.record import WHOLE_CASE, Report, Row
 from .bench.suites import sweep
 
@@ -42,7 +43,7 @@ def _bench(args: argparse.Namespace) -> int:
         raise ValueError("--seed is for the sweep; give --sweep N too")
     seed = args.seed or 0
     catalog = partial(sweep.catalog, args.sweep, seed) if args.sweep else suites.catalog
-    cases, models = catalog(), {} if args.sweep else {case.name: case for case in (*STEPS, *GENERATIONS)}
+    cases, models = catalog(), {} if args.sweep else {case.name: case for case in (*STEPS, *TRAININGS, *GENERATIONS)}
     names = suites.select([*cases, *models], args.filters)
     if args.list:
         print("\n".join(names))

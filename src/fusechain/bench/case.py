@@ -109,7 +109,7 @@ class Case:
         inputs = self.job.inputs(Draw(device, self.dtype, self.view), *self.size)
         if not self.job.backward:
             return inputs
-        return tuple(x.detach().requires_grad_() if isinstance(x, Tensor) else x for x in inputs)
+        return tuple(x.detach().requires_grad_() if _leaves([x]) else x for x in inputs)
 
     def explain(self) -> Any:
         """fusechain's account of the forward pass at full size."""
@@ -174,7 +174,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
 
 
 def _leaves(inputs: Sequence[Any]) -> list[Tensor]:
-    return [x for x in inputs if isinstance(x, Tensor)]
+    return [x for x in inputs if isinstance(x, Tensor) and x.is_floating_point()]
 
 
 def _with_backward(bind: Bind, *inputs: Any) -> Call:

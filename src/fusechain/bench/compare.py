@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 CHUNK = 2**24  # Bounds the fp32 temporaries: many processes check large cases at once.
-INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class WrongResult(Exception):

@@ -41,6 +41,9 @@ class Draw:
     def scalar(self, value: float) -> Tensor:
         return torch.full((1,), value, device=self.device)
 
+    def targets(self, count: int, classes: int) -> Tensor:
+        return torch.randint(classes, (count,), device=self.device)
+
     def distinct(self, count: int, stop: int) -> Tensor:
         return torch.randperm(stop, device=self.device)[:count]
 

@@ -6,11 +6,9 @@ from importlib.util import find_spec
 
 import torch
 
-import fusechain as fc
-
 from .case import OURS, Case
 from .compare import compare, relative_error
-from .models.cases import ModelCase
+from .models.cases import ModelCase, speed_up
 from .record import Figures, ModelRow, Report, Row, progress, reason
 
 TARGET = "sm_90"
@@ -38,9 +36,10 @@ def run(report: Report, cases: Mapping[str, Case], models: Mapping[str, ModelCas
 def _patch(case: ModelCase, row: ModelRow) -> None:
     model, _, step = case.build("cpu")
     expected = step()
-    report = fc.patch(model)
-    row.record(OURS, Figures(error=relative_error(step(), expected), report=str(report)))
-    row.launches_before, row.launches_after = report.launches_before, report.launches_after
+    report = speed_up(OURS, case)(model)
+    row.record(OURS, Figures(error=relative_error(step(), expected), report=str(report or "")))
+    if report:
+        row.launches_before, row.launches_after = report.launches_before, report.launches_after
 
 
 def _check(case: Case, row: Row) -> None:

@@ -96,8 +96,8 @@ class ModelRow:
     figures: dict[str, Figures] = field(default_factory=dict)
     launches_before: int | None = None
     launches_after: int | None = None
-    tokens: int = 0  # For `generate()`: the new ones, and the bytes of the weights that each takes.
-    weight_bytes: int = 0
+    tokens: int = 0  # For `generate()`: the new ones.
+    weight_bytes: int = 0  # That each of those reads. For a loss: the bytes of its inputs.
 
     @classmethod
     def parse(cls, figures: dict[str, Any], **others: Any) -> ModelRow:

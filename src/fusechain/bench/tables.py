@@ -9,7 +9,7 @@ from typing import Any
 from . import targets
 from .case import COMPILE, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
 from .host import YARDSTICK
-from .models.cases import DECODE, GENERATE
+from .models.cases import DECODE, GENERATE, LOSS, PRODUCTS, TRAINING
 from .record import ModelRow, Report, Row
 
 Cells = dict[str, str]
@@ -123,12 +123,24 @@ def _model(measure: str, spec: str, row: ModelRow, miss: str = "") -> Cells:
 
 
 def _step(row: ModelRow) -> Cells:
-    return {} if row.kind == GENERATE else _model("wall_ms", ".2f", row, miss="decode")
+    return (
+        {}
+        if row.kind in (GENERATE, LOSS)
+        else _model("wall_ms", ".2f", row, miss="training" if row.kind == TRAINING else "decode")
+    )
+
+
+def _loss(row: ModelRow) -> Cells:
+    if row.kind != LOSS or not (cells := _model("wall_ms", ".2f", row, miss="loss")):
+        return {}
+    memory = targets.extra_gigabytes(row)
+    cells |= {name: f"{cells[name]}, {memory[name]:.2f}" for name in memory.keys() & cells}
+    return {PRODUCTS: _format(row.valid("wall_ms").get(PRODUCTS), ".2f"), **cells}
 
 
 def _outside(row: ModelRow) -> Cells:
     """In a one-token step, our kernels are the products too."""
-    return {} if row.kind == DECODE else _model("outside_ms", ".3f", row, miss="outside")
+    return {} if row.kind in (DECODE, LOSS) else _model("outside_ms", ".3f", row, miss="outside")
 
 
 def _generation(row: ModelRow) -> Cells:
@@ -152,6 +164,7 @@ def _offline_model(row: ModelRow) -> Cells:
 
 MODEL_TABLES: list[tuple[str, Callable[[ModelRow], Cells]]] = [
     ("generate(): wall time for each new token, the prompt's included, ms", _generation),
+    ("A head and its cross entropy, forward and backward: ms, and GB beyond the inputs", _loss),
     ("Models: wall time of a step, ms", _step),
     ("Models: GPU time outside products and attention, ms", _outside),
     ("Models: first call with cold caches, s", partial(_model, "first_call_s", ".2f", miss="start")),

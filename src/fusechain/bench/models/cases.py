@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -20,7 +20,8 @@ from ..record import ModelRow
 
 Constructor = Callable[[], nn.Module]
 Step = Callable[[], Sequence[Tensor]]
-DECODE, DIFFUSION, GENERATE = "decode", "diffusion", "generate"
+DECODE, DIFFUSION, GENERATE, LOSS, TRAINING = "decode", "diffusion", "generate", "loss", "training"
+PRODUCTS = "products"  # A contender that does only the matrix products, as a floor for the others.
 HEAD_SIZE, VOCABULARY = 128, 1024
 
 
@@ -46,6 +47,7 @@ class ModelCase:
     weight_bytes: int = 0
     gigabytes: float = 2  # Of the GPU's memory, that each contender holds.
     is_heavy: bool = False  # A step needs so much more that only one such may run at a time.
+    ways: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # Those that `speed_up` doesn't know.
 
     @property
     def name(self) -> str:
@@ -64,7 +66,7 @@ class ModelCase:
 
     def contenders(self, rivals: Container[str]) -> list[str]:
         others = (COMPILE, EAGER) if self.kind == DIFFUSION or self.model is umt5 else (COMPILE, LIGER, EAGER)
-        return [OURS, *(name for name in others if name in rivals)]
+        return [OURS, *(name for name in others if name in rivals)] + [PRODUCTS] * (PRODUCTS in self.ways)
 
     def build(self, device: str) -> tuple[nn.Module, Step, Step]:
         """The model and its `steps`. As after `from_pretrained`, only parameters are in bf16."""
@@ -74,7 +76,7 @@ class ModelCase:
         torch.set_default_dtype(draw.dtype)
         try:
             with torch.device(device):
-                model = construct().train(self.kind == "training")
+                model = construct().train(self.kind in (LOSS, TRAINING))
         finally:
             torch.set_default_dtype(usual)
         for parameter in model.parameters():
@@ -90,6 +92,8 @@ class ModelCase:
 
 def speed_up(contender: str, case: ModelCase) -> Callable[[Any], Any]:
     """The function that changes a model in place. Liger's also changes transformers, for the rest of the process."""
+    if contender in case.ways:
+        return case.ways[contender]
     if contender == LIGER:
         patch = load(
             f"liger_kernel.transformers.apply_liger_kernel_to_{getattr(case.shape, 'family', 'qwen3').lower()}"
@@ -98,10 +102,10 @@ def speed_up(contender: str, case: ModelCase) -> Callable[[Any], Any]:
     if contender == COMPILE and case.kind == GENERATE:  # transformers then compiles the step, with CUDA graphs.
         static = {"cache_implementation": "static", "compile_config": load("transformers.CompileConfig")(dynamic=False)}
         return lambda model: model.generation_config.update(**static)
-    return fc.patch if contender == OURS else _compile_blocks if contender == COMPILE else lambda _: None
+    return fc.patch if contender == OURS else compile_blocks if contender == COMPILE else lambda _: None
 
 
-def _compile_blocks(model: nn.Module) -> None:
+def compile_blocks(model: nn.Module) -> None:
     # With a cache, each layer compiles anew for its index.
     allow_recompiles()
     for blocks in getattr(model, "encoder", model).children():
@@ -142,17 +146,6 @@ def forward_with_cache(model: Any, draw: Draw, samples: int, tokens: int, cached
         for layer, (keys, values) in zip(cache.layers, past):
             layer.keys, layer.values = keys, values
         return decode()
-
-    return step
-
-
-def forward_and_backward(model: Any, draw: Draw, samples: int, tokens: int) -> Step:
-    run, parameters = forward(model, draw, samples, tokens), list(model.parameters())
-    gradient = draw(samples, tokens, model.config.hidden_size)
-
-    def step() -> list[Tensor]:
-        (y,) = run()
-        return [y.detach(), *torch.autograd.grad(y, parameters, gradient.clone())]  # Liger overwrites it.
 
     return step
 
@@ -213,7 +206,6 @@ CASES = [
     ModelCase("qwen3_prefill", "prefill", qwen3, QWEN3, forward, (4, 2048)),
     ModelCase("qwen3_decode", DECODE, qwen3, QWEN3, forward, (4, 1)),
     ModelCase("qwen3_decode_cache", DECODE, qwen3, QWEN3, forward_with_cache, (4, 1, 384)),
-    ModelCase("qwen3_training", "training", qwen3, QWEN3, forward_and_backward, (4, 2048)),
     ModelCase("wan", DIFFUSION, wan, Shape(layers=4, heads=12, mlp=8960), wan_step, (5, 30, 52, 512)),
     ModelCase("flux", DIFFUSION, flux, Shape(layers=6, heads=24, mlp=12288), flux_step, (64, 64, 512)),
     ModelCase("ltx2", DIFFUSION, ltx2, Shape(layers=2, heads=32, mlp=0), ltx2_step, (8, 16, 24, 256), gigabytes=4),

@@ -14,7 +14,7 @@ from ..compare import relative_error
 from ..inputs import Draw
 from ..measure import Settings
 from ..record import Figures
-from .cases import GENERATE, ModelCase, Step, speed_up
+from .cases import GENERATE, PRODUCTS, ModelCase, Step, speed_up
 
 TURN_S, TURN_STEPS, PROFILED_STEPS = 0.15, 3, 3
 ENOUGH_S = 1.2  # Once a case's timed steps add up to this, it takes no more turns.
@@ -77,10 +77,12 @@ class Trial:
                 self.figures.first_call_s = time.perf_counter() - start
 
     def check(self) -> None:
-        self.figures.error = relative_error(self.checked(), self.expected.pop(0))
+        if self.contender != PRODUCTS:
+            self.figures.error = relative_error(self.checked(), self.expected[0])
+        del self.expected[0]
         if self.cases[0].kind != GENERATE:
             self.figures.peak_mb = self.gpu.peak_bytes(self.step) / 1e6
-        if self.contender == OURS:
+        if self.contender == OURS and self.report:
             self.figures.report = str(self.report)
 
     def time(self) -> None:

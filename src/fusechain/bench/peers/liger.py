@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from ..case import Call
@@ -54,3 +55,10 @@ def ada_rms_norm(x: Tensor, scale: Tensor, shift: Tensor) -> Call:
 @liger(in_place=True)
 def rope_transformers(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Call:
     return _apply("rope.LigerRopeFunction", q, k, cos, sin)
+
+
+@liger(widths=None)
+def cross_entropy(logits: Tensor, target: Tensor) -> Call:
+    return partial(
+        load("liger_kernel.transformers.functional.liger_cross_entropy"), logits, target, loss_dtype=torch.float32
+    )

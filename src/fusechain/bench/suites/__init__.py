@@ -5,12 +5,13 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from ..case import Case
-from . import attention, backward, blocks, core, formats
+from . import attention, backward, blocks, core, formats, losses
 
 SUITES = {
     "core": core.CASES,
     "chains": [*attention.CASES, *blocks.CASES, *formats.CASES],
     "backward": backward.CASES,
+    "losses": losses.CASES,
 }
 
 
