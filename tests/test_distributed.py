@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import fusechain as fc
 from fusechain.kernel.launch import driver
+from fusechain.runtime import chunks
+from fusechain.tracing import logits
 
 
 def compare(mesh, function, inputs, placements, expected_placement):
@@ -56,6 +58,9 @@ def dtensors(mesh):
     # These need other ranks' rows, or their number, and so gather them.
     compare(mesh, flat, [x], [Shard(1)], Replicate())
     compare(mesh, fc.fuse(lambda x: x / x.shape[0]), [x], [Shard(0)], Replicate())
+    loss = [x, torch.randn(9, 32), torch.randint(9, (4, 7))]
+    compare(mesh, fc.linear_cross_entropy, loss, [Shard(0), Replicate(), Shard(0)], Replicate())
+    compare(mesh, fc.linear_log_probs, loss, [Shard(0), Replicate(), Shard(0)], Shard(0))
     compare(
         mesh, lambda x, w: fc.rms_norm(x, w, segments=(9, 19)), [x, torch.randn(2, 32)], [Shard(0), None], Replicate()
     )
@@ -139,6 +144,26 @@ class Block(torch.nn.Module):
         return self.norm(x + self.linear(x))
 
 
+def language_model_without_logits(mesh):
+    """Tied weights, with the loss in chunks."""
+    from models import language_model
+
+    logits.LEAST_OUTPUTS, chunks.FEW_ROWS = 96, 2
+    model = language_model("llama", torch.float32, num_hidden_layers=1, tie_word_embeddings=True)
+    ids, ddp, fsdp = torch.randint(96, (2, 2, 4)), copy.deepcopy(model), copy.deepcopy(model)
+    reports = [fc.patch(each, logits=False) for each in (ddp, fsdp)]
+    fully_shard(fsdp.model.layers[0], mesh=mesh)
+    for wrapped in (torch.nn.parallel.DistributedDataParallel(ddp), fully_shard(fsdp, mesh=mesh)):
+        output = wrapped(ids[dist.get_rank()], labels=ids[dist.get_rank()], use_cache=False)
+        assert output.logits is None
+        output.loss.backward()
+    model(ids.flatten(0, 1), labels=ids.flatten(0, 1)).loss.backward()
+    expected = [parameter.grad for parameter in model.parameters()]
+    assert_agrees([parameter.grad for parameter in ddp.parameters()], expected)
+    assert_agrees([parameter.grad.full_tensor() for parameter in fsdp.parameters()], expected)
+    assert all(any(entry.where == "the loss" for entry in report.fused) for report in reports), reports
+
+
 def work(rank, store):
     import interpreter
     import torch.distributed.tensor.debug
@@ -146,13 +171,15 @@ def work(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     mesh, kernels = init_device_mesh("cpu", (2,)), interpreter.Interpreter()
     for with_kernels in (False, True):
+        if with_kernels:
+            kernels.install(pytest.MonkeyPatch())
         assert (driver.target_of(torch.device("cpu")) is not None) == with_kernels
         torch.manual_seed(0)
         dtensors(mesh)
         uses_of_sizes(mesh)
         data_parallel(mesh, [torch.nn.Linear(16, 64), fc.nn.RMSNorm(64), fc.nn.SwiGLU(), fc.nn.LayerNorm(32)], False)
         data_parallel(mesh, [Block(), Block()], True)
-        kernels.install(pytest.MonkeyPatch())
+    language_model_without_logits(mesh)
     assert len(kernels.loaded) > 10
     dist.destroy_process_group()
 

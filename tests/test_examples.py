@@ -48,3 +48,8 @@ def test_patching_a_saved_model(kernels, capsys, saved):
     runpy.run_path(str(EXAMPLES / "patch_model.py"))["main"](saved)
     printed = capsys.readouterr().out
     assert "silu mul (activations.py" in printed and "No kernel" not in printed and kernels
+
+
+def test_losses_in_chunks(kernels, products, capsys):
+    runpy.run_path(str(EXAMPLES / "losses.py"))["main"](length=5, width=32, vocabulary=80)
+    assert capsys.readouterr().out.count("is within") == 3 and sum(products) == 20 * (1 + 4 + 3 + 4)

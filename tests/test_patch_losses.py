@@ -77,6 +77,7 @@ def test_logits_go_only_where_there_are_labels_and_until_unpatch(kernels, produc
     with torch.no_grad():
         assert model(inputs["input_ids"]).logits.shape == (3, 6, 96)
         assert model(**inputs, return_dict=False)[1] is None
+        fc.prewarm(model, **inputs)
         model.resize_token_embeddings(104, mean_resizing=False)
         assert model(**inputs).logits is None
         assert copy.deepcopy(model)(**inputs).logits is not None

@@ -48,6 +48,12 @@ def patch(model: nn.Module, *, logits: bool = True) -> Report:
     return owner.report
 
 
+def ensure_patched(model: nn.Module) -> Report:
+    """For a tool, which leaves the options as they are."""
+    owner = patch_of(model)
+    return patch(model, logits=owner.losses.returns_logits if owner else True)
+
+
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`, for the model and any part of it."""
     for module in model.modules():

@@ -135,14 +135,23 @@ def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sigmoid(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
+def rough_exp(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
+    """Two instructions in place of eight. Its error is a few ulps near 0, and grows with `x`."""
     if x.dtype == tl.float64:
-        return 1 / (1 + libdevice.exp(-x))
-    elif native:  # The same two approximations as below, less six instructions that only subnormal results need.
-        power = tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x * -_LOG2_E], tl.float32, True, 1)
-        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [1 + power], tl.float32, True, 1)
+        return libdevice.exp(x)
+    elif native:  # The same approximation as below, less three instructions that only subnormal results need.
+        return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x * _LOG2_E], tl.float32, True, 1)
     else:
-        return 1 / (1 + tl.exp2(x * -_LOG2_E))
+        return tl.exp2(x * _LOG2_E)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
+    divisor = 1 + rough_exp(x * -1, native)
+    if native and x.dtype == tl.float32:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [divisor], tl.float32, True, 1)
+    else:
+        return 1 / divisor
 
 
 @triton.jit

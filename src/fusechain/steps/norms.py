@@ -10,7 +10,7 @@ import torch
 
 from ..graph import sizes
 from ..graph.errors import UnsupportedError
-from ..graph.nodes import Node, Reducer, Reduction, State, detach
+from ..graph.nodes import Node, Reducer, Reduction, State, Step, detach
 from .activations import exp
 from .arithmetic import absolute, add, clamp, div, equal, fma, log, maximum, mul, rsqrt, sqrt, sub, where
 from .casts import as_eager, cast, convert, result_type, wide
@@ -93,10 +93,14 @@ def _normalize(x: Node, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Node:
     return as_eager(div, x, clamp(_vector_norm(x, p, dim, True), eps))
 
 
+# For a term of a sum, in which only those near exp(0) count. With the exact one, a row is no longer bound by memory.
+_term = Step("rough_exp", "device.rough_exp({0}, {native})")
+
+
 def _combine_softmax(fold: Folder, peak: Node, sums: Any) -> State:
     """Each state stands for ``sums · exp(peak)``. A peak of -inf is raised, so that its terms are 0 and not NaN."""
     highest = detach(maximum(fold(maximum, peak), torch.finfo(peak.dtype).min))
-    return highest, fold(add, mul(exp(sub(peak, highest)), sums))
+    return highest, fold(add, mul(_term(sub(peak, highest)), sums))
 
 
 def _softmax_gradient(g: Node, y: Reduction, x: Node) -> list[Node]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..graph.tree import map_leaves, tensors_in
-from ..patching.patch import patch, patch_of
+from ..patching.patch import ensure_patched, patch_of
 from ..runtime import attention
 from ..runtime.chunks import is_chunked
 from ..runtime.fuse import fused_call
@@ -41,7 +41,7 @@ def prewarm(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
 
 
 def _prewarm_model(subject: Callable[..., Any], model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    patch(model)
+    ensure_patched(model)
     if owner := patch_of(model):
         owner.open_sizes()
     for number, call in enumerate(_variants(args, kwargs)):

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ..kernel.launch import driver
-from ..patching.patch import patch
+from ..patching.patch import ensure_patched
 from ..runtime.modes import unfused
 from . import timeline
 from .sandbox import copied, model_of, preserved, run_with_backward
@@ -61,7 +61,7 @@ def profile(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profil
     model: nn.Module | None = model_of(subject)
     if model is None:
         raise TypeError(f"profile takes a model or one of its methods, but got a {type(subject).__name__}")
-    patch(model)
+    ensure_patched(model)
     found = []
     for mode in (unfused(), contextlib.nullcontext()):
         inputs = [copied([args, kwargs]) for _ in range(CALLS + 1)]  # Their copying mustn't be profiled.
