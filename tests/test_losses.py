@@ -76,6 +76,44 @@ def test_sums_across_rows_compile_nothing_for_a_new_size(kernels):
     assert len(fused.fused.plans.recent) == 2
 
 
+def test_a_sum_across_rows_meets_an_arguments_old_values():
+    def running_mean(x, mean, count):
+        count += 1
+        mean += (x.mean(0) - mean) / count
+
+    def before_doubling(x):
+        y = x.mean(1) + x[:, 0]
+        x.mul_(2)
+        return y
+
+    for function, args in [
+        (running_mean, [randn(9, 8, dtype=FP32), randn(8, dtype=FP32), torch.ones((), device=DEVICE)]),
+        (before_doubling, [randn(3, 70, 8, dtype=FP32)]),
+    ]:
+        theirs = [x.clone() for x in args]
+        assert_agrees([fc.fuse(function)(*args), args], [function(*theirs), theirs])
+
+
+def test_a_scaled_loss_keeps_small_fp16_gradients(products):
+    def loss(x, w, target):
+        return F.cross_entropy(F.linear(x.float(), w.float()), target) * 1e-4
+
+    args = randn(20, 32, dtype=FP16).requires_grad_(), weight(CLASSES, 32, FP16), classes(20)
+    assert_agrees(*(torch.autograd.grad(f(*args) * 65536, args[0]) for f in (fc.fuse(loss), loss)))
+    assert products
+
+
+def test_logits_whose_columns_move_keep_their_buffer(products):
+    def loss(x, w, target):
+        found = F.linear(x, w)
+        return F.cross_entropy(found * found.view(-1, 200, 200).transpose(1, 2).flatten(1), target)
+
+    args = randn(3, 16, dtype=FP32), weight(40_000, 16, FP32), classes(3, ignored=0)
+    wide = args[0].double(), args[1].double(), args[2]
+    assert_accurate(gradients(fc.fuse(loss), args), gradients(loss, args), gradients(loss, wide))
+    assert products
+
+
 def log_probs(x, w, target):
     return fc.linear_log_probs(x, w, target.clamp(min=0))
 

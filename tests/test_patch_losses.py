@@ -7,6 +7,7 @@ import torch
 import transformers
 from models import DECODER, EXPERTS, language_model, ready, tokens
 from support import BF16, DEVICE, FP32, assert_accurate, assert_agrees
+from torch.utils.checkpoint import checkpoint
 
 import fusechain as fc
 
@@ -116,7 +117,7 @@ def changes_them_in_place(logits, labels, *args, **kwargs):
 
 def test_other_uses_of_the_logits_get_the_real_ones(kernels):
     model, inputs = language_model("qwen3", FP32), batch()
-    model.loss_function = changes_them_in_place
+    model.__class__ = type("Own", (type(model),), {"loss_function": staticmethod(changes_them_in_place)})
     _, expected = step(model, **inputs)
     report = fc.patch(model, logits=False)
     assert_agrees(step(model, **inputs)[1], expected)
@@ -126,6 +127,49 @@ def test_other_uses_of_the_logits_get_the_real_ones(kernels):
     model.lm_head.register_forward_hook(lambda head, args, output: seen.append(type(output)))
     assert model(**inputs).logits is not None and seen == [torch.Tensor]
     assert "the head has a hook" in repr(report)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.detach())
+        return x.square().mean()
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g * ctx.saved_tensors[0] / ctx.saved_tensors[0].numel()
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.inner, self.loss = language_model("qwen3", FP32, num_hidden_layers=1), loss
+
+    def forward(self, input_ids, labels):
+        return self.loss(self.inner.lm_head, self.inner.model(input_ids).last_hidden_state, labels)
+
+
+def plain_loss(head, h, labels):
+    return torch.nn.functional.cross_entropy((logits := head(h)).flatten(0, 1), labels.flatten()), {"logits": [logits]}
+
+
+def test_a_stand_in_is_never_quietly_wrong(kernels):
+    def run(loss):
+        fc.patch(model := Wrapper(loss), logits=False)
+        return model(**batch())
+
+    assert run(plain_loss)[1] == {"logits": [None]}
+    run(lambda *args: checkpoint(plain_loss, *args, use_reentrant=False))[0].backward()
+    with pytest.raises(RuntimeError, match="can't give these logits a gradient"):
+        run(lambda head, h, labels: Square.apply(head(h)))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="has changed in place"):
+        run(lambda head, h, labels: (head(h), h.zero_())[0].sum())
+
+    model = language_model("qwen3", FP32, num_hidden_layers=1)
+    model.loss_function = lambda logits, *args, **kwargs: Square.apply(logits)
+    _, expected = step(model, **(inputs := batch()))
+    fc.patch(model, logits=False)
+    assert_agrees(step(model, **inputs)[1], expected)
 
 
 def test_deepseeks_router_is_one_chain(kernels):

@@ -7,7 +7,7 @@ from .ops.attention import qk_norm_rope, qk_norm_rope_cache, write_cache
 from .ops.formats import FP8_BLOCK, MXFP8, NVFP4, BlockFormat
 from .ops.losses import linear_cross_entropy, linear_log_probs
 from .ops.modulation import ada_layer_norm, ada_rms_norm, add_ada_layer_norm, add_ada_rms_norm
-from .ops.norms import gated_rms_norm, l2_norm, layer_norm, rms_norm
+from .ops.norms import gated_rms_norm, group_norm, l2_norm, layer_norm, rms_norm
 from .ops.quantization import Quantized, quantize
 from .ops.residuals import add_layer_norm, add_residual, add_rms_norm, sandwich_rms_norm
 from .ops.rope import rope, rope_3d, rope_tables
@@ -45,6 +45,7 @@ __all__ = [
     "fuse",
     "gated_rms_norm",
     "geglu",
+    "group_norm",
     "l2_norm",
     "layer_norm",
     "linear_cross_entropy",

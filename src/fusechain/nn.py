@@ -12,7 +12,7 @@ from .ops import activations, norms, residuals
 from .ops.segments import Segments
 from .runtime.fuse import fuse
 
-__all__ = ["GatedRMSNorm", "GeGLU", "L2Norm", "LayerNorm", "MultiModalRMSNorm", "RMSNorm", "SwiGLU"]
+__all__ = ["GatedRMSNorm", "GeGLU", "GroupNorm", "L2Norm", "LayerNorm", "MultiModalRMSNorm", "RMSNorm", "SwiGLU"]
 
 
 @fuse
@@ -51,6 +51,15 @@ class LayerNorm(torch.nn.LayerNorm):
         if input.dtype == torch.float64:
             return _by_twin(super().forward, input, residual)
         return _norm_over(input, residual, self.normalized_shape, self.weight, self.bias, centre=True, eps=self.eps)
+
+
+class GroupNorm(torch.nn.GroupNorm):
+    """`group_norm`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype == torch.float64:
+            return super().forward(input)
+        return norms.group_norm(input, self.num_groups, self.weight, self.bias, eps=self.eps)
 
 
 @fuse

@@ -10,7 +10,7 @@ from typing import Any
 
 from . import expr
 from .expr import Expr, Shape
-from .nodes import Buffer, Node
+from .nodes import Buffer, Expand, Node, Reduction
 
 
 @dataclass(frozen=True)
@@ -93,3 +93,22 @@ def rewrite(nodes: Iterable[Node], change: Callable[[Node, Node], Node]) -> dict
         operands = tuple(new[operand] for operand in node.operands)
         new[node] = change(node, node if operands == node.operands else replace(node, operands=operands))
     return new
+
+
+def sums_rows(node: Node) -> bool:
+    return isinstance(node, Reduction) and any(isinstance(node.operands[0].shape[axis], Expr) for axis in node.axes)
+
+
+def after_row_sums(nodes: Iterable[Node]) -> tuple[set[Node], set[Node]]:
+    """The values that come from a sum across rows, and those of them that are broadcast to rows again."""
+
+    def open_axes(node: Node) -> int:
+        return sum(isinstance(size, Expr) for size in node.shape)
+
+    summed, spread = set[Node](), set[Node]()
+    for node in nodes:
+        if isinstance(node, Expand) and node.operands[0] in summed and open_axes(node) > open_axes(node.operands[0]):
+            spread.add(node.operands[0])
+        elif sums_rows(node) or not summed.isdisjoint(node.operands):
+            summed.add(node)
+    return summed, spread

@@ -40,6 +40,13 @@ class Node:
         return next((item for item in self.fields.values() if isinstance(item, Step | Reducer)), None)
 
     @property
+    def own_axes(self) -> tuple[int, ...]:
+        """Those that it reduces, cuts, joins or picks from."""
+        return (
+            self.axes if isinstance(self, Reduction) else (self.axis,) if isinstance(self, Slice | Cat | Pick) else ()
+        )
+
+    @property
     def key(self) -> tuple[Any, ...]:
         """Equal for nodes that do the same to their operands."""
         return (type(self), self.shape, self.dtype, *self.fields.values())

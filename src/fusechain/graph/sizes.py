@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from contextvars import ContextVar
 from typing import Any
 
@@ -21,6 +22,8 @@ class Sizes:
         self.widths: set[Expr] = set()
         self.doubtful: set[Expr] = set()  # Widths that may well turn out so. Reading a shape doesn't pin them.
         self.rows: set[Expr] = set()  # Sizes that are known to count rows, so that no reduction pins them.
+        self.reduced: set[Expr] = set()
+        self.meets_image = False  # Whether the function treats some tensor as channels over height and width.
         self.are_read = False  # Whether the function gets plain numbers, each with a guard, and no stand-ins.
 
     def new(self, hint: float, *, width: bool = False) -> Expr:
@@ -108,8 +111,22 @@ def current() -> Sizes:
     return active
 
 
+def _is_per_channel(shape: Shape, other: Shape) -> bool:
+    """As a bias of shape ``[C, 1, 1]`` is beside an image."""
+    own, image = current().hint((shape, other))
+    if not (len(image) >= 4 and len(image) - 1 <= len(own) <= len(image) and image[-1] > 1 < image[-2]):
+        return False
+    return (
+        own[1 - len(image) :] == (image[1], *[1] * (len(image) - 2))
+        and shape[: 1 - len(image)] in ((), (1,))
+        and image[1] > 1
+    )
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result: list[Size] = [1] * max(map(len, shapes))
+    if len(result) >= 4 and (known := ACTIVE.get()):
+        known.meets_image |= any(itertools.starmap(_is_per_channel, itertools.permutations(shapes, 2)))
     for shape in shapes:
         for axis in range(-len(shape), 0):
             a, b = result[axis], shape[axis]

@@ -45,6 +45,20 @@ pad = find("torch._C._nn:pad", torch.nn.functional.pad)  # What Dynamo records f
 top_function_mode = find("torch.overrides:_get_current_function_mode")
 
 
+_is_forward_grad_enabled = find("torch._C:_is_fwd_grad_enabled", lambda: False)
+_version = find("torch:Tensor._version")
+
+
+def is_in_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, which alone switches off gradients of both kinds."""
+    return not (_is_forward_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def changes_of(tensor: Tensor) -> int:
+    """How often it has been changed in place, where PyTorch counts that."""
+    return _version.__get__(tensor) if _version and not tensor.is_inference() else 0
+
+
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode AD is on."""
     return _transforms_active() or _forward_ad._current_level >= 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ from .schedule.schedules import schedule
 from .schedule.tiling import Tiling, cluster_of
 from .target import Target
 
+ROW_VECTOR = 8
+
 
 def build(
     chain: Chain, tensors: Sequence[torch.Tensor], values: Mapping[Expr, Any], target: Target, names: Mapping[Expr, str]
@@ -40,15 +43,21 @@ def build(
         raise UnsupportedError(f"{chain.name} is too long a chain: split it in two") from None
     small = {expr.apply("lt", part.count(list(part.outer)), INT32_COUNT): None for parts in lowered for part in parts}
     fits_int32 = all(expr.substitute(tuple(small), values))
+    # A thread takes several rows at once if they are neighbours in memory, and each run of them is a multiple as long.
+    runs = [part.extents[part.rows[-1]] for parts in lowered for part in parts if part.is_transposed]
+    divisors = {run: math.gcd(expr.substitute(run, values), ROW_VECTOR) for run in runs}
     launches: list[Kernel | Store] = []
     for stage, parts in zip(partition.stages, lowered):
         launches += stage.library
         if parts:
             code = Code(["tl", "triton", "libdevice", "device"])
-            parameters = Parameters(code, layouts, names, torch.int32 if fits_int32 else torch.int64)
+            parameters = Parameters(code, layouts, names, torch.int32 if fits_int32 else torch.int64, divisors)
             name = code.name(f"{chain.name}{stage.suffix}_kernel")
             launches.append(_kernel(name, schedule(parts, layouts, target), code, parameters, target))
     guards = (*partition.products.guards, *(test for test in small if fits_int32 and isinstance(test, Expr)))
+    guards += tuple(
+        expr.apply("eq", expr.apply("mod", run, min(2 * n, ROW_VECTOR)), n % ROW_VECTOR) for run, n in divisors.items()
+    )
     operands = [node for x in launches if isinstance(x, Store) for node in (x.target, *x.value.operands)]
     traffic = expr.total(*map(_traffic, lowered), *(expr.product(*x.shape, x.dtype.itemsize) for x in operands))
     return Build(tuple(launches), layouts, tuple(partition.scratch), guards, traffic)

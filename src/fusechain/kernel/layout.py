@@ -25,6 +25,11 @@ class Layout:
     best_alignment: int
 
 
+def is_image(node: Node) -> bool:
+    """Whether it has channels, with a height and a width after them that are open."""
+    return node.ndim >= 4 and isinstance(node.shape[1], int) and isinstance(node.shape[-1], Expr)
+
+
 def of_buffer(node: Buffer) -> Layout:
     """The layout of a tensor that a call allocates."""
     steps, order = strides.dense(node.shape, node.order)
@@ -42,6 +47,9 @@ def of_tensor(node: Node, tensor: torch.Tensor, slot: int) -> Layout:
 def _best_alignment(node: Node, steps: tuple[Size, ...], order: tuple[int, ...]) -> int:
     itemsize = node.dtype.itemsize
     columns = node.shape[order[-1]] if order else 1
+    is_open = isinstance(columns, Expr) and expr.factors(columns)[0] == 1 and steps[order[-1]] == 1
+    if is_open and node.ndim >= 3 and any(isinstance(size, int) and size > 1 for size in node.shape):
+        return WIDEST_ACCESS  # Of its start and its gaps. The build finds out what divides the open sizes.
     if not isinstance(columns, int) or columns == 1 or steps[order[-1]] != 1:
         return itemsize
     # Within the static axes at the end, a kernel knows each offset exactly. Only the rows around them matter.

@@ -8,16 +8,16 @@ same on every run.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
 from ..graph import expr
-from ..graph.chain import Chain, Store, base, rewrite, topological
+from ..graph.chain import Chain, Store, after_row_sums, base, rewrite, sums_rows, topological
 from ..graph.expr import Expr, Shape
-from ..graph.nodes import Buffer, Expand, Fold, Node, Product, Reduction, State, buffer, fold, reshape
+from ..graph.nodes import Buffer, Fold, Node, Product, Reduction, State, buffer, fold, reshape
 from ..steps.arithmetic import add
 from ..steps.casts import cast
 from ..steps.reductions import is_sum
@@ -60,7 +60,7 @@ class Partition:
         self._results: dict[Any, State] = {}
         self._partials = list[Node]()  # The buffers of partial sums.
         nodes = chain.nodes()
-        self._spread = _spread_sums(nodes)
+        self._spread = after_row_sums(nodes)[1] | _overwritten_before_sums(nodes, chain.written)
         self._early_sums = set(topological([*self._spread, *self.products.stored]))
         self._has_long_state = any(isinstance(x, Reduction) and _has_state(x) and self._is_long(x) for x in nodes)
         new = rewrite(nodes, self._rewritten)
@@ -114,7 +114,10 @@ class Partition:
         return total
 
     def _after_their_rows(self, stores: list[Store]) -> list[Store]:
-        """Where each row comes down to a few values, as in a loss, its kernel needn't be one that sums across rows."""
+        """Where each row comes down to a few values, as in a loss, store those in an earlier launch, and sum them.
+
+        The rows' kernel then has a program for each row, which is faster than a loop over rows. Returns the stores left.
+        """
         nodes = topological(store.value for store in stores)
         sums = [node for node in nodes if self._is_unfinished(node)]
         terms = {node.operands[0]: None for node in sums}
@@ -122,9 +125,13 @@ class Partition:
         if not (is_narrow and any(isinstance(x, Fold) for x in topological(terms))):
             return stores
         early = [store for store in stores if set(sums).isdisjoint(topological([store.value]))]
-        kept: dict[Node, Node] = {term: self._buffer("terms", term.shape, term) for term in terms}
-        if not set(sums).isdisjoint(topological(terms)) or any(base(x.target) in nodes for x in early):
+        is_nested, is_in_place = (
+            not set(sums).isdisjoint(topological(terms)),
+            any(base(x.target) in nodes for x in early),
+        )
+        if is_nested or is_in_place:
             return stores
+        kept: dict[Node, Node] = {term: self._buffer("terms", term.shape, term) for term in terms}
         self._store_early([*early, *(Store(target, term) for term, target in kept.items())], list(kept.values()))
         new = rewrite(nodes, lambda old, node: kept.get(old, node))
         return [Store(store.target, new[store.value]) for store in stores if store not in early]
@@ -211,13 +218,8 @@ def _has_state(node: Reduction) -> bool:
     return len(node.reducer.start(*node.operands)) > 1
 
 
-def _spread_sums(nodes: Sequence[Node]) -> set[Node]:
-    """The values that come from a sum across rows, and are broadcast to rows again. An earlier launch stores them."""
-    summed, spread = set[Node](), set[Node]()
-    for node in nodes:
-        if isinstance(node, Reduction) and not set(node.axes).isdisjoint(_row_axes(node.operands[0])):
-            summed.add(node)
-        elif not summed.isdisjoint(node.operands):
-            is_spread = isinstance(node, Expand) and len(_row_axes(node)) > len(_row_axes(node.operands[0]))
-            (spread if is_spread else summed).add(node.operands[0] if is_spread else node)
-    return spread
+def _overwritten_before_sums(nodes: Sequence[Node], written: Collection[Node]) -> set[Node]:
+    """The values that meet a finished sum across rows, by when the main kernel has changed their source in place."""
+    summed = after_row_sums(nodes)[0] if written else set()
+    met = {x for node in summed if not sums_rows(node) for x in node.operands if x not in summed}
+    return {x for x in met if not set(written).isdisjoint(topological([x]))}

@@ -1,4 +1,4 @@
-"""Norms along the last axis."""
+"""Norms along the last axis, and over groups of channels."""
 
 from __future__ import annotations
 
@@ -117,3 +117,27 @@ def gated_rms_norm(
     opening = F.silu(checks.like("gate", gate, x))
     y = affine(unit_rms(row * opening if gate_first else row, eps, group_size), weight, None, weight_offset)
     return finish(y if gate_first else y * opening, x, out_dtype, quant, quant_scale)
+
+
+@fuse
+def group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`F.group_norm` for ``[batch, channels, …]``, in fp32. The result lies in memory as `x` does."""
+    if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
+        raise ValueError(f"x has shape {list(x.shape)}, but needs channels along axis 1 that {groups} groups divide")
+
+    def per_channel(name: str, table: Tensor | None) -> Tensor | None:
+        if table is not None and table.shape != x.shape[1:2]:
+            raise ValueError(f"{name} has shape {list(table.shape)}, but x has {x.shape[1]} channels")
+        return None if table is None else checks.floats(name, table)
+
+    y = torch.group_norm(checks.floats("x", x), groups, per_channel("weight", weight), per_channel("bias", bias), eps)
+    y = checks.as_output(y, x, out_dtype)
+    return torch.empty_like(x, dtype=y.dtype).copy_(y)

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..graph.errors import UnsupportedError
-from ..graph.tree import leaves, map_leaves
+from ..graph.tree import leaves, map_leaves, tensors_in
+from ..internals import pytorch
 from ..runtime.fuse import fuse
 from ..tracing.arguments import PLAIN
 
@@ -43,6 +44,14 @@ class Family:
         """`tell` hears of each loss: the calls that led to it, and why it wasn't fused, if it wasn't."""
         self.operands, self.tell, self.device = operands, tell, operands[0].device
         self.modes, self.is_real, self.members = self.current_modes(), False, list[weakref.ref[Deferred]]()
+        self._changes = list(map(pytorch.changes_of, tensors_in(operands)))
+
+    def check(self) -> None:
+        """Raise where putting the product off would show."""
+        if self._changes != list(map(pytorch.changes_of, tensors_in(self.operands))):
+            raise RuntimeError("the head's input has changed in place since its call; patch without logits=False")
+        if self.modes[0] and pytorch.is_in_function():
+            raise RuntimeError("an autograd.Function can't give these logits a gradient; patch without logits=False")
 
     def current_modes(self) -> tuple[bool, torch.dtype | None]:
         kind = self.device.type
@@ -58,6 +67,7 @@ class Family:
         """All at once and in order, since the caller may go on to change one in place."""
         if self.is_real:
             return
+        self.check()
         self.is_real, (has_grad, dtype) = True, self.modes
         with torch.set_grad_enabled(has_grad), torch.autocast(self.device.type, dtype, enabled=bool(dtype)):
             for member in [reference() for reference in self.members]:
@@ -121,6 +131,7 @@ class Deferred:
             return first._call(func.__name__, *args[1:], **kwargs)
         is_alone = not any(isinstance(x, Deferred) for x in leaves([args[1:], kwargs]))
         if isinstance(first, Deferred) and func is F.cross_entropy and is_alone and first._is_waiting():
+            first._family.check()
             try:
                 loss = cross_entropy(first._family.operands, first._calls, args[1:], kwargs)
             except UnsupportedError as error:

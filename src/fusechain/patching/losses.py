@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..graph.tree import branch
+from ..graph.tree import branch, leaves
 from ..internals import pytorch
 from ..kernel.launch import driver
 from ..runtime.modes import UNFUSED
@@ -48,9 +48,7 @@ class Losses:
             output = call()
         finally:
             _waiting.reset(token)
-        if (found := branch(output)) and any(isinstance(item, Deferred) for item in found.items):
-            return found.rebuild([None if isinstance(item, Deferred) else item for item in found.items])
-        return output
+        return _without_stand_ins(output)
 
     def _head_of(self, model: Any) -> nn.Module | None:
         """It is looked up at each call, since resizing the vocabulary replaces it."""
@@ -62,6 +60,7 @@ class Losses:
         objections = {
             "the head isn't a plain nn.Linear of the model's own": not (is_plain and is_child),
             "the head has a hook": any(pytorch.hook_tables(head)) or any(pytorch.GLOBAL_HOOKS),
+            "the model has been given a loss_function": "_loss_function" in vars(model),
             "the head is compiled": not isinstance(pytorch.call_override(head), _Head | None),
         }
         if reason := next((reason for reason, holds in objections.items() if holds), ""):
@@ -88,6 +87,12 @@ class Losses:
             self._records[entry].runs += 1
 
 
+def _without_stand_ins(tree: Any) -> Any:
+    if (found := branch(tree)) and any(isinstance(leaf, Deferred) for leaf in leaves(tree)):
+        return found.rebuild(list(map(_without_stand_ins, found.items)))
+    return None if isinstance(tree, Deferred) else tree
+
+
 def detach(module: nn.Module) -> None:
     _owners.pop(module, None)
     if isinstance(pytorch.call_override(module), _Head):
@@ -104,7 +109,13 @@ class _Head:
         head: Any = self._head()
         if not torch.compiler.is_dynamo_compiling():
             head = pytorch.called_module(head)
-            if (losses := _waiting.get({}).get(head)) and len(args) == 1 and _are_plain(args[0], head.weight):
+            # A checkpoint would recompute the head outside this call, and must do the same both times.
+            if (
+                (losses := _waiting.get({}).get(head))
+                and len(args) == 1
+                and _are_plain(args[0], head.weight)
+                and not pytorch.Checkpoint.current()
+            ):
                 return losses.deferred(args[0], head.weight, head.bias)
         return pytorch.plain_call(head, *args, **kwargs)
 

@@ -22,7 +22,7 @@ from ..graph import strides
 from ..graph.chain import Chain, Store
 from ..graph.errors import UnsupportedError
 from ..graph.expr import Order
-from ..graph.nodes import Buffer, Node, Product, buffer
+from ..graph.nodes import Buffer, Node, buffer
 from ..internals import pytorch
 from ..kernel.launch import driver
 from ..steps.quantization import zero_or_refuse
@@ -165,7 +165,7 @@ class Differentiable:
 
         In fp16 they are, since their gradient would underflow without the factor that comes with the backward.
         """
-        has_fp16 = any(isinstance(node, Product) and node.dtype == torch.float16 for node in self.chain.nodes())
+        has_fp16 = any(node.dtype == torch.float16 for node in self.active)
         if len(self.gradients.tracked) != 1 or len(given) != 1 or given[0].shape or has_fp16:
             return False
         values = gradient.for_a_gradient_of_one(self.chain, sources, given[0])

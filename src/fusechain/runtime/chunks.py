@@ -6,6 +6,7 @@ makes that in the logits' own buffer, and cuBLAS multiplies it. A last chain com
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -87,6 +88,10 @@ class Chunked(Runner):
         stores = [Store(target, node) for node, target in self._operands.items()]
         self._first = self.part("_operands", stores, self._operands.values())
         self._results: dict[Node, Node] = {}  # The outputs that are such buffers themselves.
+        self._last = self._from_ends()
+
+    def _from_ends(self) -> Runner:
+        chain = self.chain
         nodes = topological((x.value for x in chain.stores), lambda node: () if node in self.kept else node.operands)
         new = {node: cast(kept, node.dtype) for node, kept in self.kept.items()}
         for node in nodes:
@@ -99,7 +104,7 @@ class Chunked(Runner):
             if is_plain and (kept := self.kept.get(source)) and kept.dtype == store.target.dtype:
                 self._results |= {} if kept in self._results.values() else {store.target: kept}
         stores = [Store(x.target, new[x.value]) for x in chain.stores if x.target not in self._results]
-        self._last = self.part("", stores, [node for node in chain.outputs if node not in self._results])
+        return self.part("", stores, [node for node in chain.outputs if node not in self._results])
 
     def part(
         self, suffix: str, stores: Sequence[Store], outputs: Iterable[Buffer] = (), symbols: Sequence[Expr] = ()
@@ -152,39 +157,37 @@ class _Loop:
             (target, whole.operand(reshape(x, (rows, x.shape[-1]))), list(map(whole.operand, others)))
             for target, (x, *others) in zip(self._buffers, (product.operands for product in products))
         ]
-        counts = logits.spellings(rows, whole.chain.nodes())
+        chunk_of = functools.partial(Chunk, logits.spellings(rows, whole.chain.nodes()), *symbols, found.dependent)
         given: dict[Node, Node] = dict(zip(products, self._buffers))
-        chunk = Chunk(counts, *symbols, found.dependent, given)
-        reduced = {
-            end: chunk.part(self._kept[end]) for end in ends if not (isinstance(end, Product) or crosses_rows(end))
-        }
+
+        # The first chain stores the ends that are a few values for each row.
+        chunk, by_row = chunk_of(given), [x for x in ends if not (isinstance(x, Product) or crosses_rows(x))]
+        reduced = {end: chunk.part(self._kept[end]) for end in by_row}
         self._reduce = whole.part("_rows", [Store(target, chunk(end)) for end, target in reduced.items()], (), symbols)
 
-        chunk = Chunk(counts, *symbols, found.dependent, given | reduced)
-        self._sums = {end: chunk.summed(end) for end in ends if not isinstance(end, Product) and end not in reduced}
-        self._shares = {end: buffer("share", value.shape, value.dtype) for end, value in self._sums.items()}
-        # For each end that is a product: itself, the gradient that it reads, and its other operand.
-        self._multiplied: list[tuple[Node, Buffer, Node]] = []
-        gradients: dict[Node, Buffer] = {}
-        is_in_place = not any(isinstance(node, Slice | Cat) for node in found.wide)
-        free = list(self._buffers) * is_in_place
-        for end in (end for end in ends if isinstance(end, Product)):
-            source = end.operands[0].operands[0] if crosses_rows(end) else end.operands[0]
-            source = (
-                source.operands[0]
-                if isinstance(source, Reshape) and source.shape[-1] == source.operands[0].shape[-1]
-                else source
-            )
-            if source not in gradients:
-                alike = [x for x in free if (x.shape[-1], x.dtype) == (source.shape[-1], source.dtype)]
-                gradients[source] = (
-                    alike[0] if alike else buffer("gradient", (self._count, source.shape[-1]), source.dtype)
-                )
-                (free.remove if alike else self._buffers.append)(gradients[source])
-            self._multiplied.append((end, gradients[source], whole.operand(end.operands[1])))
+        # The second reads those. It stores the logits' gradients, and the chunk's share of each sum over all rows.
+        chunk, sources = chunk_of(given | reduced), {x: _multiplied_by(x) for x in ends if isinstance(x, Product)}
+        gradients = self._buffers_for(list(dict.fromkeys(sources.values())), found)
+        self._multiplied = [(end, gradients[x], whole.operand(end.operands[1])) for end, x in sources.items()]
+        sums = {end: chunk.summed(end) for end in ends if end not in sources and end not in reduced}
+        self._shares = {end: buffer("share", value.shape, value.dtype) for end, value in sums.items()}
         stores = [Store(target, reshape(chunk(source), target.shape)) for source, target in gradients.items()]
-        stores += [Store(self._shares[end], value) for end, value in self._sums.items()]
+        stores += [Store(self._shares[end], value) for end, value in sums.items()]
         self._differentiate = whole.part("_gradient", stores, self._shares.values(), symbols)
+
+    def _buffers_for(self, gradients: Sequence[Node], found: Logits) -> dict[Node, Buffer]:
+        """Each overwrites some logits, unless a column is computed from other columns."""
+        moves_columns = any(
+            isinstance(x, Slice | Cat | Permute) for x in found.wide.intersection(topological(gradients))
+        )
+        free, chosen = [] if moves_columns else list(self._buffers), {}
+        for node in gradients:
+            if alike := [x for x in free if (x.shape[-1], x.dtype) == (node.shape[-1], node.dtype)]:
+                chosen[node] = free.pop(free.index(alike[0]))
+            else:
+                chosen[node] = buffer("gradient", (self._count, node.shape[-1]), node.dtype)
+                self._buffers.append(chosen[node])
+        return chosen
 
     def run(self, call: _Call) -> None:
         rows = expr.substitute(self.rows, call.values)
@@ -219,3 +222,10 @@ class _Loop:
         for end, share in self._shares.items():
             total = call.tensors[self._kept[end]]
             (total.add_ if rows.start else total.copy_)(call.tensors[share].view(total.shape))
+
+
+def _multiplied_by(end: Node) -> Node:
+    """The gradient of the logits that this product reads, before it is transposed or its rows are flattened."""
+    source = end.operands[0].operands[0] if crosses_rows(end) else end.operands[0]
+    is_flattened = isinstance(source, Reshape) and source.shape[-1] == source.operands[0].shape[-1]
+    return source.operands[0] if is_flattened else source

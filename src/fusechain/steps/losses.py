@@ -104,6 +104,8 @@ def _cross_entropy(
         log_softmax(_classes_last(input, target, weight, (size_average, reduce)), -1),
         static(label_smoothing),
     )
+    if torch.is_autocast_enabled("cuda"):  # There it widens only what comes after the logarithms.
+        logs, weight = cast(logs, wide(logs.dtype)), weight and cast(weight, wide(weight.dtype))
     if not target.dtype.is_floating_point:
         return _of_classes(logs, target, weight, ignore_index, reduction, max(smoothing, 0))
     shares = permute(target, [0, *range(2, target.ndim), 1]) if target.ndim > 2 else target

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ..graph import sizes
+from ..graph import expr, sizes
 from ..graph.errors import UnsupportedError
 from ..graph.nodes import Node, Reducer, Reduction, State, Step, detach
 from .activations import exp
-from .arithmetic import absolute, add, clamp, div, equal, fma, log, maximum, mul, rsqrt, sqrt, sub, where
-from .casts import as_eager, cast, convert, result_type, wide
-from .reductions import Folder, amax, count_of, kept, mean, mean_of, reduced, row_axes, total
+from .arithmetic import absolute, add, clamp, div, equal, fma, less, log, maximum, minimum, mul, rsqrt, sqrt, sub, where
+from .casts import as_eager, as_node, cast, convert, result_type, wide
+from .reductions import (
+    Folder,
+    amax,
+    count_of,
+    inverse_count,
+    kept,
+    mean,
+    mean_of,
+    open_axes,
+    reduced,
+    row_axes,
+    sum_of,
+    total,
+)
 from .registry import decomposes, static, varargs
+from .views import narrow
 
 
 def _centred(x: Node, axes: Sequence[int]) -> Node:
@@ -42,9 +57,39 @@ def _root(x: Node) -> Node:
     return sqrt(where(equal(x, 0), 0, x))
 
 
+def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
+    """The mean, and the sum of squares around it, in one pass. That suits sums across rows, which cost a launch each.
+
+    The values are first moved by a typical one, so that a large mean doesn't cancel the variance's digits.
+    """
+    pivot = detach(_typical(x, axes))
+    moved = sub(x, pivot)
+    first, second = sum_of(moved, axes), sum_of(mul(moved, moved), axes)
+    offset = mul(first, inverse_count(x, axes))
+    squares = sub(second, mul(first, offset))
+    return add(pivot, offset), where(less(squares, 0), 0, squares)
+
+
+def _typical(x: Node, axes: Sequence[int]) -> Node:
+    """The median of three values from far apart, and away from an image's border, so that no outlier is taken."""
+    known = sizes.current()
+    if not all(known.holds("lt", 0, x.shape[axis]) for axis in axes):
+        return as_node(0, x.dtype)
+    samples = []
+    for sevenths in [(1, 5, 3), (3, 2, 6), (5, 4, 1)]:
+        sample = x
+        for axis, share in zip(axes, itertools.cycle(sevenths)):
+            sample = narrow(sample, axis, expr.apply("floordiv", expr.product(x.shape[axis], share), 7), 1)
+        samples.append(sample)
+    a, b, c = samples
+    return maximum(minimum(a, b), minimum(maximum(a, b), c))
+
+
 def _variance(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
     if not x.dtype.is_floating_point:
         raise TypeError(f"a variance needs floats, but got {x.dtype}")
+    if open_axes(x, axes):
+        return mul(moments(x, axes)[1], inverse_count(x, axes, correction))
     centred = _centred(x, axes)
     return mean_of(mul(centred, centred), axes, correction)
 
@@ -57,7 +102,7 @@ def _decompose_spread(name: str, finish: Any) -> None:
         if isinstance(dim, bool):
             dim, unbiased = None, dim
         correction = int(unbiased) if correction is None else static(correction)
-        return reduced(lambda x, axes: finish(_variance(x, axes, correction)), x, dim, keepdim)
+        return reduced(lambda x, axes: finish(_variance(x, axes, correction)), x, dim, keepdim, across_rows=True)
 
     @decomposes(f"{name}_mean", probe=False)
     def with_mean(

@@ -80,6 +80,7 @@ def row_axes(x: Node, dim: Any, *, across_rows: bool = False) -> tuple[int, ...]
     axes = tuple(sorted({axis_of(dim, x.ndim) for dim in dims} or range(x.ndim)))[: x.ndim]
     known = sizes.current()
     is_list = x.ndim == 1 and x.dtype in (torch.int32, torch.int64)  # Such as segments' lengths, which are no rows.
+    known.reduced.update(expr.symbols(tuple(x.shape[axis] for axis in axes)))
     for axis in axes:
         size = known.resolve(x.shape[axis])
         symbols = set(expr.symbols(size))
@@ -109,9 +110,12 @@ def sum_of(x: Node, axes: Sequence[int]) -> Node:
     return total(total(x, [axis for axis in axes if axis not in across]), across) if across else total(x, axes)
 
 
+def inverse_count(x: Node, axes: Sequence[int], correction: float = 0) -> Any:
+    return expr.apply("reciprocal", expr.apply("max", expr.apply("sub", count_of(x, axes), correction), 0))
+
+
 def mean_of(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
-    count = expr.apply("max", expr.apply("sub", count_of(x, axes), correction), 0)
-    return mul(sum_of(x, axes), expr.apply("reciprocal", count))
+    return mul(sum_of(x, axes), inverse_count(x, axes, correction))
 
 
 def reduced(

@@ -38,6 +38,7 @@ class Decomposition:
     # The tracer learns dtypes, layouts and errors by calling the PyTorch function on tiny tensors. Where an argument
     # depends on the real sizes, this is a function to call in its place, or False: the result is then contiguous.
     probe: Callable[..., Any] | bool = True
+    asks_device: bool = False  # The host lays the result out otherwise than a GPU does.
 
 
 DECOMPOSITIONS: dict[Callable[..., Any], Decomposition] = {}
@@ -45,7 +46,9 @@ DECOMPOSITIONS: dict[Callable[..., Any], Decomposition] = {}
 _NAMESPACES = {"torch": torch, "Tensor": torch.Tensor, "F": torch.nn.functional, "linalg": torch.linalg}
 
 
-def decomposes(*names: str | Callable[..., Any], kind: Any = "new", probe: Any = True) -> Callable[[F], F]:
+def decomposes(
+    *names: str | Callable[..., Any], kind: Any = "new", probe: Any = True, asks_device: bool = False
+) -> Callable[[F], F]:
     """Register a builder for PyTorch functions: ``"add"`` covers every namespace and ``add_``, ``"F.add"`` one."""
 
     probe = kind not in ("view", "write") and probe
@@ -53,7 +56,7 @@ def decomposes(*names: str | Callable[..., Any], kind: Any = "new", probe: Any =
     def register(build: F) -> F:
         for name in names:
             if callable(name):
-                DECOMPOSITIONS[name] = Decomposition(build, kind, probe)
+                DECOMPOSITIONS[name] = Decomposition(build, kind, probe, asks_device)
                 continue
             prefix, _, name = name.rpartition(".")
             namespaces = [_NAMESPACES[prefix]] if prefix else [torch, torch.Tensor, torch.nn.functional]
@@ -61,7 +64,7 @@ def decomposes(*names: str | Callable[..., Any], kind: Any = "new", probe: Any =
                 raise ValueError(f"PyTorch has no function named {name!r}")
             for namespace in namespaces:
                 if callable(function := getattr(namespace, name, None)) and not isinstance(function, type):
-                    DECOMPOSITIONS[function] = Decomposition(build, kind, probe)
+                    DECOMPOSITIONS[function] = Decomposition(build, kind, probe, asks_device)
                 if kind == "new" and (function := getattr(namespace, name + "_", None)):
                     DECOMPOSITIONS[function] = Decomposition(build, "update", probe)
         return build

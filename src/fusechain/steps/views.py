@@ -8,16 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from ..graph import expr, sizes
 from ..graph.errors import UnsupportedError
 from ..graph.expr import Shape, Size
 from ..graph.nodes import Cat, Expand, Node, Permute, Reshape, Slice, Step, View, expand, iota, number, reshape
 from ..graph.sizes import broadcast_shapes
-from ..internals import pytorch
 from .arithmetic import equal, multiply, where
-from .casts import as_node, bitcast, cast
+from .casts import bitcast, cast
 from .reductions import total
 from .registry import axis_of, decomposes, elements, gradients, static, traceable, varargs, with_size
 
@@ -235,7 +233,8 @@ def axis_size(x: Node, axis: int) -> Size:
     """The size of an axis that is about to be cut. Columns become static; leading axes needn't."""
     known = sizes.current()
     coefficient, atoms = expr.factors(size := known.resolve(x.shape[axis]))
-    return known.pin(size) if coefficient != 1 or known.widths.intersection(atoms) else size
+    is_regrouped = coefficient != 1 and not known.counts_rows(size)
+    return known.pin(size) if is_regrouped or known.widths.intersection(atoms) else size
 
 
 def _runs(x: Node, axis: int, lengths: Sequence[Size]) -> tuple[Node, ...]:
@@ -341,16 +340,3 @@ def _repeat_interleave(x: Node, repeats: Any, dim: int | None = None, *, output_
     x, axis = (reshape(x, (elements(x),)), 0) if dim is None else (x, axis_of(dim, x.ndim))
     repeated = expand(unsqueeze(x, axis + 1), with_size(x.shape, axis, x.shape[axis], repeats))
     return reshape(repeated, with_size(x.shape, axis, expr.product(x.shape[axis], repeats)))
-
-
-@decomposes(
-    "F.pad", pytorch.pad, probe=lambda x, pad, *args, **kwargs: F.pad(x, [min(n, 1) for n in pad], *args, **kwargs)
-)
-def _pad(x: Node, pad: Sequence[Size], mode: str = "constant", value: Any = None) -> Node:
-    if mode != "constant" or not all(sizes.current().holds("le", 0, amount) for amount in pad):
-        raise UnsupportedError("padding that isn't constant, or is negative")
-    fill = as_node(0 if value is None else value, x.dtype)
-    for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2]):
-        left, right = (expand(fill, with_size(x.shape, axis, amount)) for amount in (before, after))
-        x = concatenate([left, x, right], axis)
-    return x

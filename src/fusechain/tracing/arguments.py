@@ -46,9 +46,19 @@ class Arguments:
     """It writes the first part of a plan."""
 
     def __init__(
-        self, code: Code, device: torch.device, merged: Sequence[torch.Tensor] = (), unbatched: Collection[int] = ()
+        self,
+        code: Code,
+        device: torch.device,
+        merged: Sequence[torch.Tensor] = (),
+        unbatched: Collection[int] = (),
+        *,
+        has_images: bool = False,
     ) -> None:
-        """Arguments that are the same view as one in `merged` become one. Operands at `unbatched` stay 1 long."""
+        """Arguments that are the same view as one in `merged` become one. Operands at `unbatched` stay 1 long.
+
+        With `has_images`, axis 1 of an operand with four axes or more counts columns, and its later axes count rows.
+        """
+        self.has_images = has_images
         self.code, self.device, self._merged, self._unbatched = code, device, merged, unbatched
         self.operands: list[Input] = []
         self.proxies: list[Proxy] = []  # One for each operand.
@@ -115,7 +125,7 @@ class Arguments:
         """A last axis may count tokens if it is as long as a leading axis of an operand with more axes."""
         known = sizes.current()
         for a, b in itertools.permutations((operand.node.shape for operand in self.operands), 2):
-            if 1 < len(a) < len(b) and known.hint(a[-1]) in known.hint(b[:-1]):
+            if 1 < len(a) < len(b) and not self.has_images and known.hint(a[-1]) in known.hint(b[:-1]):
                 known.doubtful.update(expr.symbols(a[-1]))
 
     def number(self, value: float, source: str, name: str) -> Any:
@@ -169,11 +179,15 @@ class Arguments:
         # An index tensor's last axis counts tokens, and any other's counts columns.
         has_columns = tensor.dtype not in (torch.int32, torch.int64, torch.bool)
         actual, steps = (tuple(map(example_value, values)) for values in (tensor.shape, tensor.stride()))
-        shape = tuple(known.new(size, width=has_columns and axis >= last) for axis, size in enumerate(actual))
+        is_image = self.has_images and tensor.ndim >= 4 and not is_complex
+        columns = [1] if is_image else range(last, tensor.ndim)
+        shape = tuple(known.new(size, width=has_columns and axis in columns) for axis, size in enumerate(actual))
+        known.note_rows(shape[2:] if is_image else ())
         self.names |= {symbol: f"{name}_dim{axis}" for axis, symbol in enumerate(shape)}
         if len(self.operands) in self._unbatched:
             known.pin(shape[0])
         layout = strides.of_tensor(shape, actual, steps, len(self.operands))
+        known.meets_image |= tensor.ndim >= 4 and layout.order[-1] == 1  # It is channels-last.
         gaps = {Expr("stride", (len(self.operands), axis)): step for axis, step in enumerate(steps)}
         known.hints |= {symbol: step for symbol, step in gaps.items() if symbol in layout.steps}
         node = buffer(name, shape, tensor.dtype, layout.order)

@@ -29,9 +29,9 @@ class Answer(NamedTuple):
     saved: list[Memory]  # The operands that its backward keeps.
 
 
-def ask(function: Callable[..., Any], call: tuple[Any, Any], device: torch.device, *, is_autocast: bool) -> Answer:
+def ask(function: Callable[..., Any], call: tuple[Any, Any], device: torch.device, *, needs_device: bool) -> Answer:
     """The host answers in microseconds and launches nothing. Only the `device` has its autocast, and all its dtypes."""
-    if not is_autocast:
+    if not needs_device:
         try:
             with _without_host_autocast():
                 return _run(function, call, _HOST)

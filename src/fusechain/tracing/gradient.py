@@ -11,7 +11,7 @@ import torch
 from torch.nn import Parameter
 
 from ..graph import expr, strides
-from ..graph.chain import Chain, Store, base, rewrite, topological
+from ..graph.chain import Chain, Store, after_row_sums, base, rewrite, sums_rows, topological
 from ..graph.expr import Order
 from ..graph.nodes import (
     Buffer,
@@ -94,8 +94,8 @@ def worth_saving(
 ) -> list[Node]:
     """The forward's values that a backward should read back.
 
-    These are products, sums across rows, and long reductions if that saves a pass. In place of logits, they are what
-    those come down to.
+    These are products, sums across rows and the tables made of them, and long reductions if that saves a pass. In
+    place of logits, they are what those come down to.
     """
 
     def size(node: Node) -> expr.Size:
@@ -105,7 +105,7 @@ def worth_saving(
         return isinstance(count := size(node), int) and count > longest_row
 
     def is_costly(node: Node) -> bool:
-        return node in ends or (isinstance(node, Product) and node not in huge) or isinstance(size(node), expr.Expr)
+        return node in kept or sums_rows(node) or (isinstance(node, Product) and node not in huge)
 
     def passes(saved: Collection[Any]) -> int:
         depths: dict[Node, int] = {}
@@ -114,7 +114,9 @@ def worth_saving(
             depths[node] = 0 if _identity(node) in saved else before + is_long(node)
         return max(depths.values())
 
-    huge, _, ends, _ = (is_chunked and logits.find(chain)) or ((), (), (), ())
+    chunked = logits.find(chain) if is_chunked else None
+    huge, ends = (chunked.products, chunked.ends) if chunked else ([], [])
+    kept = {*ends, *after_row_sums(chain.nodes())[1]}
     found = {_identity(node): node for node in chain.nodes() if is_long(node) or is_costly(node)}
     nodes = backward(chain, wanted, dict.fromkeys(given), ())[0].nodes() if found else []
     used = found.keys() & map(_identity, nodes)

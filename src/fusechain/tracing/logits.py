@@ -127,13 +127,12 @@ def with_slices_first(chain: Chain) -> Chain:
 
     def sliced(view: Slice, node: Node) -> Node:
         axis, shape = view.axis, with_size(node.shape, view.axis, view.shape[view.axis])
-        own = node.axes if isinstance(node, Reduction) else (node.axis,) if isinstance(node, Slice | Cat | Pick) else ()
         is_aligned = isinstance(node, Pointwise | Copy | Detach | Reduction | Slice | Cat | Pick | Expand | Product)
         if node not in dependent:
             return replace(view, operands=(node,), shape=shape, dtype=node.dtype)
         if (
             not is_aligned
-            or axis in own
+            or axis in node.own_axes
             or node in results
             or node.operands[0].shape[axis : axis + 1] != node.shape[axis : axis + 1]
         ):

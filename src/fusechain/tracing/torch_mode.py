@@ -27,6 +27,8 @@ from .proxy import Memory, Path, Proxy, in_tracer, path_between
 MAX_STEPS = 2000  # Of those that eager PyTorch would launch a kernel for. A transformer block has fewer than 100.
 
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+_CHANNELS_LAST: dict[Any, int] = {torch.channels_last: 4, torch.channels_last_3d: 5}
+_COPIES = (torch.Tensor.contiguous, torch.Tensor.clone, torch.clone)
 _IRRELEVANT = {"out": None, "requires_grad": False, "layout": torch.strided, "pin_memory": False, "inplace": False}
 
 
@@ -60,6 +62,8 @@ class Tracer(TorchFunctionMode):
             if _proxies((args, kwargs)) or isinstance(result := func(*args, **kwargs), torch.Tensor):
                 raise UnsupportedError("it isn't a row operation that fuse knows; call it outside the function")
             return result
+        if (axes := _CHANNELS_LAST.get(kwargs.get("memory_format"))) and func in _COPIES and args:
+            return self._channels_last(func, args[0], axes)
         if func is torch.Tensor.to:
             args = tuple(torch.device(item) if isinstance(item, str) else item for item in args)
         if not args and "input" in kwargs:
@@ -104,6 +108,14 @@ class Tracer(TorchFunctionMode):
             lambda node: self._proxy(node, decomposition, proxies, next(places, None), names_device), result
         )
 
+    def _channels_last(self, func: Callable[..., Any], x: Proxy, axes: int) -> Any:
+        if x.ndim != axes:
+            raise RuntimeError(f"this memory format needs a tensor with {axes} axes, but got {x.ndim}")
+        sizes.current().meets_image = True
+        moved = self._call(torch.movedim, (x, 1, -1), {})
+        packed = self._call(func, (moved,), {"memory_format": torch.contiguous_format})
+        return x if packed is moved else self._call(torch.movedim, (packed, -1, 1), {})
+
     def _as_in_eager(
         self,
         result: Any,
@@ -119,7 +131,8 @@ class Tracer(TorchFunctionMode):
         may_autocast = is_listed and self.device.type != "meta"
         self.reads_autocast |= may_autocast
         is_autocast = may_autocast and torch.is_autocast_enabled(self.device.type)
-        answer = eager.ask(probe, call, self.device, is_autocast=is_autocast)
+        needs_device = is_autocast or (decomposition.asks_device and self.device.type == "cuda")
+        answer = eager.ask(probe, call, self.device, needs_device=needs_device)
         self.saved.update(answer.saved)
         if is_autocast and not is_in_place and _dtypes(result) != answer.dtypes:
             dtype = answer.dtypes[0] if decomposition.kind == "product" else None

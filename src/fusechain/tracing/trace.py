@@ -15,7 +15,7 @@ from ..graph import expr, sizes, tree
 from ..graph.chain import Chain, rewrite, topological
 from ..graph.code import Code
 from ..graph.errors import UnsupportedError
-from ..graph.expr import Expr, Size
+from ..graph.expr import Expr, Shape, Size
 from ..graph.nodes import Node
 from ..graph.tree import leaves, map_leaves
 from . import effects, guards, logits
@@ -53,7 +53,9 @@ def trace(
     """Sizes of 1 that meet are taken to grow together, except the first axis of the operands at `unbatched`."""
 
     def attempt(merged: Sequence[torch.Tensor] = ()) -> Trace:
-        return _trace(function, args, kwargs, Arguments(Code(RESERVED), device, merged, unbatched))
+        arguments = functools.partial(Arguments, device=device, merged=merged, unbatched=unbatched)
+        traced, meets_image = _trace(function, args, kwargs, arguments(Code(RESERVED)))
+        return _trace(function, args, kwargs, arguments(Code(RESERVED), has_images=True))[0] if meets_image else traced
 
     traced = effects.unless_repeated(attempt)
     # A write must show in every argument that is the same view, so those become one operand.
@@ -63,7 +65,8 @@ def trace(
     return traced
 
 
-def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments: Arguments) -> Trace:
+def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments: Arguments) -> tuple[Trace, bool]:
+    """Also returns whether the operands have turned out to be images, whose height and width must stay open."""
     known = sizes.Sizes()
     token = sizes.ACTIVE.set(known)
     try:
@@ -80,9 +83,15 @@ def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments
             arguments.require_captured(scan := ClosureScan(given))  # The call may have imported modules.
         for condition in _mode_conditions(function, scan, variables, arguments, tracer):
             arguments.code.require(condition)
-        return _finish(name, returned, arguments, tracer, known)
+        shapes = [operand.node.shape for operand in arguments.operands if operand.node.ndim >= 4]
+        has_image = any(known.meets_image or _reduces_channels(shape, known) for shape in shapes)
+        return _finish(name, returned, arguments, tracer, known), has_image
     finally:
         sizes.ACTIVE.reset(token)
+
+
+def _reduces_channels(shape: Shape, known: sizes.Sizes) -> bool:
+    return shape[1] in known.reduced and known.reduced.isdisjoint(shape[2:]) and known.hint(shape[-1]) > 1
 
 
 def _mode_conditions(

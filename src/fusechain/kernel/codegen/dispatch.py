@@ -45,7 +45,7 @@ def dispatch(
     # Sections over the same rows are interleaved, so that the tables and the pages that they share are read once.
     interleaved: dict[Any, list[Section]] = {}
     for section, tiling in sorted(tilings.items(), key=lambda item: -item[1].cluster):  # Clusters must stay whole.
-        is_apart = section.sums_rows or tiling.clustered
+        is_apart = section.sums_rows or section.groups or tiling.clustered
         interleaved.setdefault(section if is_apart else section.count(section.rows), []).append(section)
         splits |= dict.fromkeys(_split_symbols(section), _splits(section, tiling))
     cycles = {key: _cycle([tilings[section] for section in members]) for key, members in interleaved.items()}
@@ -98,4 +98,5 @@ def _splits(section: Section, tiling: Tiling) -> Size:
 def _programs(section: Section, tiling: Tiling) -> Size:
     if section.sums_rows:
         return expr.product(section.count(section.groups), _split_symbols(section)[0], tiling.programs_per_row)
-    return expr.product(expr.ceil_divide(section.count(section.rows), tiling.rows), tiling.programs_per_row)
+    tiles = expr.ceil_divide(section.count(section.rows), tiling.rows)
+    return expr.product(section.count(section.groups), tiles, tiling.programs_per_row)

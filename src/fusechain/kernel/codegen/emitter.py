@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ...graph import expr
 from ...graph.chain import topological
 from ...graph.nodes import Step
 from ...steps.arithmetic import add
@@ -81,6 +82,10 @@ class Emitter:
             self._stride = _times(splits, tiling.rows)
             self._row_range = f"{_times(split, tiling.rows)}, {self.tile.row_count}, {self._stride}"
         elif section.rows:
+            if section.groups:
+                tiles = self.tile.parameters.count(expr.ceil_divide(section.count(section.rows), tiling.rows), "tiles")
+                self.tile.bind_outer(section.groups, f"({program} // {tiles})", "sample")
+                program = code.assign("tile", f"{program} % {tiles}")
             self.tile.bind_rows(_times(program, tiling.rows))
         for axis in outermost_first(set(tiling.blocks) - self._loops):
             self.tile.bind(axis, self._start(axis))

@@ -48,8 +48,15 @@ def type_name(dtype: torch.dtype) -> str:
 
 class Parameters:
     def __init__(
-        self, code: Code, layouts: Mapping[Any, Layout], names: Mapping[Expr, str], count_type: torch.dtype
+        self,
+        code: Code,
+        layouts: Mapping[Any, Layout],
+        names: Mapping[Expr, str],
+        count_type: torch.dtype,
+        divisors: Mapping[Size, int],
     ) -> None:
+        """The plan checks that each size in `divisors` is a multiple of its number."""
+        self._divisors = divisors
         self._code, self._layouts, self._names, self.count_type = code, layouts, names, count_type
         self._found: dict[tuple[Node | Expr, str], Parameter] = {}
         self._strides = {
@@ -61,6 +68,8 @@ class Parameters:
 
     def _add(self, argument: Node | Expr, type: str, name: str, divisor: int = 1) -> str:
         if (argument, type) not in self._found:
+            if isinstance(argument, Expr) and type[0] == "i":
+                divisor = max([divisor, *(n for size, n in self._divisors.items() if expr.divide(argument, size))])
             self._found[argument, type] = Parameter(self._code.name(name), type, divisor, argument)
         return self._found[argument, type].name
 

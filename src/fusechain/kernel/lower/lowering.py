@@ -37,8 +37,9 @@ from ...graph.nodes import (
     View,
 )
 from ...steps.arithmetic import add
+from ...steps.registry import with_size
 from ...steps.views import quotient_step
-from ..layout import Layout
+from ..layout import Layout, is_image
 from ..partition import PartialSum, ThinProduct
 from .builder import APART, Builder, Conditions, Cut, Point, Refine, Split
 from .values import Address, Asserted, Axis, Dot, Folded, Index, Load, SplitNumber, Value, Write, axes_of, step_of
@@ -206,7 +207,13 @@ class _Lowering:
                 return self.value(parts[position], points[position], conditions)
             if not are_tables:
                 raise _cut_before(index, starts[position + 1])
-        elif self.cuts_rows and not are_tables:
+        elif (padded := _padded(parts, axis)) and all(padded in _viewed(part, axis) for part in parts):
+            # The borders repeat the middle, so one index serves them all.
+            places = [self.place_in(padded, part, inside)[axis] for part, inside in zip(parts, points)]
+            before = [build.compare(_BELOW, index, stop) for stop in starts[1:-1]]
+            chosen = Index.of(build.select(before, list(map(build.integer, places))))
+            return self.value(padded, (*point[:axis], chosen, *point[axis + 1 :]), conditions)
+        elif self.cuts_rows and not are_tables and not (padded and is_image(node)):
             for position, (part, inside) in enumerate(zip(parts, points)):
                 if (extent := _extent(inside[axis])) == part.shape[axis]:
                     return self.value(part, inside, conditions)
@@ -222,6 +229,11 @@ class _Lowering:
             after = [build.compare(_FROM, index, starts[position])] if position else []
             values.append(self.value(part, points[position], (*conditions, *after, *before[position : position + 1])))
         return build.select(before, values)
+
+    def place_in(self, source: Node, view: Node, point: Point) -> Point:
+        while view is not source:
+            point, view = self.step_down(view, point, ())[0], view.operands[0]
+        return point
 
     def product(self, node: ThinProduct, point: Point, conditions: Conditions) -> Value:
         (x, weight), build, terms = node.operands, self.build, list[Value]()
@@ -258,6 +270,19 @@ class _Lowering:
         return build.folded(node.step, zip(by_shape.values(), by_shape))
 
 
+def _padded(parts: Sequence[Node], axis: int) -> Node | None:
+    """The one part of open length, if the others are only its borders."""
+    middles = [part for part in parts if isinstance(part.shape[axis], Expr)]
+    return middles[0] if len(middles) == 1 < len(parts) else None
+
+
+def _viewed(node: Node, axis: int) -> list[Node]:
+    """The node, and those of which it is a slice or a repetition along this axis alone."""
+    is_view = isinstance(node, Slice | Expand) and node.operands[0].ndim == node.ndim
+    is_alike = is_view and with_size(node.operands[0].shape, axis) == with_size(node.shape, axis)
+    return [node, *(_viewed(node.operands[0], axis) if is_alike else ())]
+
+
 def _nest(a: Size, b: Size) -> bool:
     return expr.divide(a, b) is not None or expr.divide(b, a) is not None
 
@@ -291,7 +316,8 @@ def _ranked(point: Point) -> tuple[Axis, ...]:
 
     terms = [term for index in point for term in sorted(index.terms, key=significance)]
     axes = tuple(dict.fromkeys(value for value, _ in terms if isinstance(value, Axis)))
-    for rank, axis in enumerate(reversed(axes)):
+    # An image's channels are a tile's last side, though open axes follow them.
+    for rank, axis in enumerate(itertools.dropwhile(lambda axis: not axis.is_inner, reversed(axes))):
         axis.rank = max(axis.rank, rank)
     return axes
 

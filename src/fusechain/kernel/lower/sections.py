@@ -12,7 +12,7 @@ from ...graph import expr
 from ...graph.chain import topological
 from ...graph.expr import Size
 from ...graph.nodes import Buffer, Node
-from ..layout import Layout
+from ..layout import Layout, is_image
 from .values import Address, Axis, Dot, Folded, Index, Load, Position, Value, Write, choices
 
 
@@ -20,7 +20,7 @@ from .values import Address, Axis, Dot, Folded, Index, Load, Position, Value, Wr
 class Section:
     writes: tuple[Write, ...]
     values: tuple[Value, ...]  # Each after its operands.
-    # The outer axes, outermost first. A section that sums across rows loops over `rows` within each of its `groups`.
+    # The outer axes, outermost first. A tile, or a sum across rows, takes `rows` within one point of its `groups`.
     groups: tuple[Axis, ...]
     rows: tuple[Axis, ...]
     # Where all addresses allow, an outer axis counts through those outside it as well. They are then missing here.
@@ -29,6 +29,11 @@ class Section:
     @property
     def sums_rows(self) -> bool:
         return any(write.summed for write in self.writes)
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether some tensor's neighbours in memory are rows, and not columns."""
+        return bool(self.rows) and not self.dots and any(_is_transposed(x, self.rows[-1]) for x in self.addresses)
 
     @property
     def addresses(self) -> list[Address]:
@@ -147,10 +152,19 @@ def _section(writes: list[Write], summed: frozenset[Axis], layouts: Mapping[Node
     values = topological(operand for write in writes for operand in write.operands)
     outer = _memory_order(min(writes, key=lambda write: bool(write.summed)), layouts)
     groups = tuple(axis for axis in outer if summed and axis not in summed)
+    addresses = [value for value in values if isinstance(value, Address)]
+    indexes = [x.offset for x in addresses] + [value.index for value in values if isinstance(value, Position)]
+    is_plain = not summed and not any(write.has_dot for write in writes)
+    if outer and is_plain and any(is_image(x.buffer) or _is_transposed(x, outer[-1]) for x in addresses):
+        # A tile then stays within one run of rows, and reads the tables of its sample only once.
+        runs = list(_merge(outer, indexes))
+        groups = tuple(outer[: outer.index(runs[-2]) + 1]) if len(runs) > 1 else ()
     rows = tuple(axis for axis in outer if axis not in groups)
-    indexes = [value.offset for value in values if isinstance(value, Address)]
-    indexes += [value.index for value in values if isinstance(value, Position)]
     return Section(tuple(writes), tuple(values), groups, rows, _merge(groups, indexes) | _merge(rows, indexes))
+
+
+def _is_transposed(address: Address, row: Axis) -> bool:
+    return address.offset.coefficient(row) == 1 and any(axis.is_inner for axis in address.axes)
 
 
 def _memory_order(write: Write, layouts: Mapping[Node, Layout]) -> list[Axis]:

@@ -15,16 +15,23 @@ def placed(tile: Footprint) -> Tiling:
     is_alone = sum(bool(part.loads) for part in tile.launch) == 1
     waits = bool(tile.section.folds) and is_alone and tile.target.is_hopper_or_later
     registers = sum(tiling.filled(load.axes) * tile.element_bytes(load) // 4 for load in section.loads)
-    ahead = _tiles_ahead(tile) if waits and section.rows and tiling.programs_per_row == tiling.cluster else 0
+    ahead = (
+        _tiles_ahead(tile)
+        if waits
+        and section.rows
+        and (section.sums_rows or not section.groups)
+        and tiling.programs_per_row == tiling.cluster
+        else 0
+    )
     tile = tile.changed(late_tables=registers > tile.limits.late_tables_from, ahead=ahead)
     if tiling.looped:
         return tile.tiling
     if section.sums_rows:
-        return replace(tile.tiling, stages=_stages(tile))
+        return replace(tile.tiling, stages=stages(tile))
     return _overlapped(tile, registers) if waits and len(section.loads) > 1 else tile.tiling
 
 
-def _stages(tile: Footprint) -> int:
+def stages(tile: Footprint) -> int:
     """How many steps of a loop over rows are in flight."""
     tiling, section, limits = tile.tiling, tile.section, tile.limits
     if tiling.clustered and any(load.folds for load in section.loads):  # Triton can't move an exchange ahead.

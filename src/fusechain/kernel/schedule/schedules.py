@@ -37,6 +37,8 @@ def _choose(row: Footprint) -> Tiling:
         return thin_product(row)
     if not all(axis.is_inner for axis in row.axes):
         return column_sum(row)
+    if row.section.is_transposed:
+        return transposed(row)
     tile = _clustered(_spread(row, row.budget))
     if any(_needs_loop(tile, axis) for axis in tile.axes):
         return looped(tile)
@@ -88,6 +90,29 @@ def looped(tile: Footprint) -> Tiling:
                 tile = tile.halved(axis)
     threads = limits.most_threads if is_clustered else limits.loop_threads
     return replace(loads.placed(_interleaved(tile)), schedule="looped", wanted_threads=threads)
+
+
+def transposed(tile: Footprint) -> Tiling:
+    """Some tensor lies along the rows, as a contiguous image does. A tile takes many, and as few columns as it can."""
+    limits, section = tile.limits, tile.section
+    turns = any(x.offset.coefficient(axis) == 1 for x in tile.per_row for axis in tile.axes)
+    rows = limits.transposed_rows[turns]
+    for axis in tile.axes:
+        if tile.is_free(axis) and hazards.is_safe(section, [*tile.tiling.spread, axis]):
+            while tile.tiling.blocks[axis] > 1 and rows * tile.largest > limits.transposed_tile:
+                tile = tile.halved(axis)
+            if (programs := math.ceil(axis.length / tile.tiling.blocks[axis])) > 1:
+                tile = tile.changed(spread={**tile.tiling.spread, axis: programs})
+    # What is left is reduced. Fewer rows make room for it, and then a loop.
+    most = limits.largest_transposed_tile
+    if tile.largest * limits.fewest_transposed_rows // 2 > 2 * most:
+        for axis in (axis for axis in tile.axes if axis not in tile.tiling.spread):
+            while tile.tiling.blocks[axis] > 1 and tile.largest * limits.fewest_transposed_rows > most // 2:
+                tile = tile.halved(axis).changed(looped=tuple(dict.fromkeys([*tile.tiling.looped, axis])))
+    rows = min(rows, max(most // tile.largest, limits.fewest_transposed_rows), max(2 * most // tile.largest, 1))
+    threads = _within(rows * tile.largest // limits.thread_elements, limits.threads, limits.most_threads)
+    stages = loads.stages(tile.changed(rows=rows)) if section.sums_rows and not tile.tiling.looped else 1
+    return replace(tile.tiling, schedule="transposed", rows=rows, stages=stages, wanted_threads=threads)
 
 
 def column_sum(tile: Footprint) -> Tiling:

@@ -50,6 +50,12 @@ class Thresholds:
     tolerated_spill: float = 1.0  # Times `registers`, where there is no cluster to turn to.
     part_width: int = 4096  # Of the parts of a row that an earlier kernel reduces.
 
+    # Tensors that lie along the rows.
+    transposed_rows: tuple[int, int] = (256, 64)  # In a tile: if all tensors lie so, and if some lie along the columns.
+    fewest_transposed_rows: int = 16  # These fill a sector of 32 bytes. Half as many are still better than a loop.
+    transposed_tile: int = 4096  # Elements.
+    largest_transposed_tile: int = 16_384  # Where columns are reduced. With the fewest rows, twice that.
+
     # Adding up partial sums: elements in a tile, and the fewest and the most partial sums in it.
     column_tile: tuple[int, int, int] = (2**20, 8, 256)
     sample_tile: tuple[int, int, int] = (2**17, 8, 64)  # Where there is a sum for each sample.
@@ -106,6 +112,8 @@ H100 = Tuning(
         most_cluster_part=8192,
         resident_widths=(32_768, 16_384, 16_384, 16_384, 8192),
         loop_steps=(8192,),
+        transposed_tile=2048,
+        largest_transposed_tile=8192,
         tolerated_spill=1.75,  # A backward that spills a little beats a loop: 77% against 58% at width 8192.
     ),
 )

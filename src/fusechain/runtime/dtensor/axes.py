@@ -11,7 +11,6 @@ from ...graph import expr
 from ...graph.chain import reshape_groups, topological
 from ...graph.expr import Expr
 from ...graph.nodes import (
-    Cat,
     Constant,
     Copy,
     Expand,
@@ -19,11 +18,8 @@ from ...graph.nodes import (
     Iota,
     Node,
     Permute,
-    Pick,
     Product,
-    Reduction,
     Reshape,
-    Slice,
 )
 from ...graph.tree import leaves
 from ...tracing.trace import Trace
@@ -114,15 +110,8 @@ class Axes:
                 self._join_all(node, source, (source.ndim - 1,))
                 self._whole += [(other, axis) for other in others for axis in range(other.ndim)]
             case _:
-                cut = (
-                    node.axes
-                    if isinstance(node, Reduction)
-                    else (node.axis,)
-                    if isinstance(node, Slice | Cat | Pick)
-                    else ()
-                )
                 for operand in node.operands[: 1 if isinstance(node, Copy) else None]:
-                    self._join_all(node, operand, cut)
+                    self._join_all(node, operand, node.own_axes)
 
 
 def _nodes(traced: Trace) -> list[Node]:

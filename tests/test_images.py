@@ -1,0 +1,110 @@
+"""Images and videos: any order of axes in memory, norms over channels, upsampling and padding."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import BF16, FP32, assert_accurate, assert_agrees, compiled, eager, randn, tensors
+from test_backward import gradients
+
+import fusechain as fc
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+CHANNELS = 12
+
+
+def image(*shape, is_last=False, dtype=FP32):
+    x = randn(*shape, dtype=dtype)
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if is_last else x
+
+
+def per_channel(w, x):
+    return w.view(-1, *[1] * (x.ndim - 2))
+
+
+def residual_group_norm(x, w):
+    h = x + x.detach().sin() + per_channel(w, x)
+    return F.silu(F.group_norm(h, 4, w, w * 2)), h
+
+
+def to_channels_last(x, w):
+    memory_format = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+    return (x * per_channel(w, x)).contiguous(memory_format=memory_format)
+
+
+def causal(x, w):
+    """As in Wan: the last frames are kept for the next call, and those of the last call come first."""
+    y = F.silu(F.normalize(x, dim=1) * per_channel(w, x))
+    return F.pad(torch.cat([x[:, :, 1:], y], 2), (1, 1, 1, 1, 1, 0)[: 2 * x.ndim - 4]), y[:, :, -2:].clone()
+
+
+CHAINS = {
+    "group norm": residual_group_norm,
+    "named group norm": lambda x, w: fc.group_norm(x, 3, w),
+    "layer norm": lambda x, w: F.layer_norm(x.movedim(1, -1), (CHANNELS,), w).movedim(-1, 1) + x,
+    "batch norm": lambda x, w: F.batch_norm(x, w.detach(), w.detach().abs(), w, w).relu(),
+    "statistics": lambda x, w: torch.var_mean(x * per_channel(w, x), list(range(2, x.ndim))),
+    "copy": to_channels_last,
+    "upsampling": lambda x, w: F.interpolate(x + per_channel(w, x), scale_factor=2.0),
+    "causal": causal,
+    "replicate": lambda x, w: F.pad(x * per_channel(w, x), (1, 1, 2, 0, 0, 1)[: 2 * x.ndim - 4], "replicate"),
+    "reflect": lambda x, w: F.pad(x * per_channel(w, x), (2, 1, 0, 1, 0, 0)[: 2 * x.ndim - 4], "reflect"),
+    "shuffle": lambda x, w: F.pixel_shuffle(x + per_channel(w, x), 2),
+    "unshuffle": lambda x, w: F.pixel_unshuffle(x + per_channel(w, x), 2),
+}
+IN_3D = ["group norm", "causal", "upsampling"]
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+@pytest.mark.parametrize(("name", "frames"), [*((name, ()) for name in CHAINS), *((name, (3,)) for name in IN_3D)])
+def test_values_layouts_and_gradients_at_any_size(kernels, name, frames, is_last):
+    function, w = CHAINS[name], randn(CHANNELS, dtype=FP32)
+    fused = fc.fuse(function)
+    x = image(2, CHANNELS, *frames, 4, 16, is_last=is_last)
+    found, expected = fused(x, w), eager(function, x, w)
+    assert_agrees(found, expected)
+    assert [y.stride() for y in tensors(found)] == [y.stride() for y in tensors(expected)]
+    assert_agrees(gradients(fused, [x, w]), eager(gradients, function, [x, w]))
+
+    before, x = compiled(kernels), image(1, CHANNELS, *(n + 1 for n in frames), 6, 32, is_last=is_last)
+    assert_agrees(fused(x, w), eager(function, x, w))
+    assert compiled(kernels) == before
+
+
+@pytest.mark.parametrize("shape", [(2, 6), (2, 6, 1, 1), (3, 6, 37), (2, 6, 5, 3), (0, 6, 4, 4), (1, 6, 40, 41)])
+def test_group_norm_of_any_shape(shape):
+    args = image(*shape), randn(6, dtype=FP32), randn(6, dtype=FP32)
+    exact = F.group_norm(args[0].double(), 2, *(each.double() for each in args[1:]))
+    assert_accurate(fc.group_norm(args[0], 2, *args[1:]), F.group_norm(args[0], 2, *args[1:]), exact)
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_groups_variance_is_stable(is_last):
+    x = image(1, 8, 28, 28, is_last=is_last) + 3000
+    x[..., 0, 0], x[..., 4, 20] = 0, 1e4  # A corner, and one of the places from which the pivot is taken.
+    exact = F.group_norm(x.double(), 2)
+    assert (fc.group_norm(x, 2) - exact).norm() < 1e-5 * exact.norm()
+    assert fc.group_norm(x * 0 + 1234.5, 2).count_nonzero() == 0
+
+
+def test_the_module_loads_its_twins_state():
+    twin, ours = (kind(2, 8, device=randn().device, dtype=BF16) for kind in (torch.nn.GroupNorm, fc.nn.GroupNorm))
+    twin.weight.data.normal_()
+    ours.load_state_dict(twin.state_dict())
+    x = image(2, 8, 4, 4, is_last=True, dtype=BF16)
+    assert_accurate(y := ours(x), twin(x), twin.double()(x.double()))
+    assert y.stride() == x.stride()
+
+
+@pytest.mark.parametrize("width", [24, 5000])
+def test_a_transposed_stream(width):
+    def block(h, x, w):
+        h = h + x
+        return F.layer_norm(h, (width,), w), h
+
+    fused = fc.fuse(block)
+    args = [randn(2, width, 12, dtype=FP32).transpose(1, 2), randn(2, 12, width, dtype=FP32), randn(width, dtype=FP32)]
+    assert_agrees(fused(*args), block(*args))
+    assert fused(*args)[1].stride() == args[0].stride()
+    assert_agrees(gradients(fused, args), eager(gradients, block, args))
+    assert all(fc.explain(block, *args).compile())
