@@ -23,6 +23,7 @@ UNINITIALISED = ("empty", "empty_like", "new_empty")
 INDEXED = ("index_select", "index_copy", "nn.functional.embedding", "__getitem__", "repeat_interleave", "narrow")
 # With infinities, whether a running mean gives inf or NaN depends on their order.
 RUNNING_MEANS = ("var_mean", "std_mean")
+PYTORCHS_BUGS = ("INTERNAL ASSERT", "grad_input must be contiguous")
 
 
 def _forms(op):
@@ -146,7 +147,7 @@ def check(call):
                 return "refused"
             if isinstance(ours, Exception) or isinstance(theirs, Exception):
                 is_right = isinstance(ours, fc.UnsupportedError if isinstance(theirs, tuple) else Exception)
-                is_right |= "INTERNAL ASSERT" in _error(theirs)  # PyTorch's own bug.
+                is_right |= any(bug in _error(theirs) for bug in PYTORCHS_BUGS)
                 assert is_right, f"{variant}: fuse gave {_error(ours)}, and PyTorch {_error(theirs)}"
                 if not is_tracked:
                     return "raised"

@@ -13,14 +13,14 @@ from fusechain.bench.case import OURS
 from fusechain.bench.compare import relative_error
 from fusechain.bench.gpu import Gpu
 from fusechain.bench.measure import Settings
-from fusechain.bench.models import cases, generation, runner, training
+from fusechain.bench.models import cases, decoders, generation, runner, training
 from fusechain.bench.record import Figures, ModelRow, Report
 from fusechain.tools import timeline
 from fusechain.tools.timeline import KernelTime
 
 
 @pytest.mark.parametrize(
-    "case", [*cases.CASES, *training.CASES[1:], *generation.CASES[::6]], ids=lambda case: case.name
+    "case", [*cases.CASES, *training.CASES[1:], *decoders.CASES, *generation.CASES[::6]], ids=lambda case: case.name
 )
 def test_every_step_repeats_its_result(case):
     pytest.importorskip(case.package)

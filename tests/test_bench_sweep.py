@@ -35,6 +35,7 @@ def test_the_seed_decides_the_cases(cases):
 
 def test_one_round_has_every_named_operation_and_every_kind_of_input(cases):
     operations = {name for name in fc.__all__ if "fused" in vars(getattr(fc, name)) and name.islower()}
+    operations -= {"linear_cross_entropy", "linear_log_probs"}  # Their products bound them, and not memory.
     assert operations and operations <= {job.ours(*meta_inputs(job)).func.__name__ for job in sweep.JOBS}
     assert {case.dtype for case in cases} == {torch.bfloat16, torch.float16, torch.float32}
     assert {case.view for case in cases} == {"", STRIDED, MISALIGNED}

@@ -109,7 +109,7 @@ def test_other_captured_objects_are_refused_by_name():
     [
         (lambda x: x.cumsum(-1), "cumsum"),
         (lambda x: torch.bmm(x[None], x.T[None]), "bmm"),
-        (lambda x: x * x.sum().item(), "across rows"),
+        (lambda x: x - x.amax(0), "across rows"),
         (lambda x: x if x[0, 0] > 0 else -x, "__bool__"),
         (lambda x: x + torch.randn(8), "randn"),
         (lambda x: x.to("meta"), "meta"),

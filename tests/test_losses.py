@@ -66,7 +66,7 @@ def test_a_vocabulary_is_read_once_forward_and_once_backward(kernels, width):
 def test_sums_across_rows_compile_nothing_for_a_new_size(kernels):
     def function(x, mask):
         each = (x.square().sum(-1) * mask).sum(1) / mask.sum(1)
-        return each.mean(), x - x.mean((0, 1)), (mask > 0).sum()
+        return each.mean(), (x - x.mean((0, 1))) / x.std((0, 1)), (mask > 0).sum()
 
     fused = fc.fuse(function)
     for batch, length in [(2, 70), (3, 90)]:
@@ -128,6 +128,11 @@ def dpo(x, w, target):
     return -F.logsigmoid(0.1 * (chosen - rejected)).mean()
 
 
+def kto(x, w, target):
+    scores = log_probs(x, w, target).sum(1)
+    return (scores - scores.mean()).sigmoid().mean()
+
+
 def grpo(x, w, target):
     ratio, mask = (log_probs(x, w, target) + 4.4).exp(), target >= 0
     gain = x.detach()[:, :1, 0].float()
@@ -153,6 +158,7 @@ LOSSES = {
     "for each token": (log_probs, 4),
     "shifted": (shifted, 3 * 6 / 7),
     "dpo": (dpo, 4),
+    "kto": (kto, 4),
     "grpo": (grpo, 3),
     "distillation": (distillation, 4),
 }

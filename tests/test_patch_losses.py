@@ -43,6 +43,7 @@ def test_the_loss_is_fused(kernels, products, kind, logits):
         inputs,
         inputs | {"num_items_in_batch": torch.tensor(40, device=DEVICE)},
         inputs | {"num_items_in_batch": 7},
+        inputs | {"labels": inputs["labels"] * 0 - 100, "num_items_in_batch": torch.tensor(0, device=DEVICE)},
     ]
     expected = [step(model, **call) for call in calls]
     report = fc.patch(model, logits=logits)
@@ -52,7 +53,7 @@ def test_the_loss_is_fused(kernels, products, kind, logits):
         assert type(found) is type(output) and (found.logits is None) != logits
     entry = loss_entry(report)
     assert not entry.reason and entry.operations.startswith("float" if logits else "linear"), report
-    assert sum(products) == (0 if logits else 3 * 3 * 18)
+    assert sum(products) == (0 if logits else 4 * 3 * 18)
     assert ("tanh" in entry.operations) == (kind == "gemma2")
     assert any("topk" in entry.operations and "softmax" in entry.operations for entry in report.fused) == (
         "moe" in kind
@@ -82,7 +83,8 @@ def test_logits_go_only_where_there_are_labels_and_until_unpatch(kernels, produc
         model.resize_token_embeddings(104, mean_resizing=False)
         assert model(**inputs).logits is None
         assert copy.deepcopy(model)(**inputs).logits is not None
-        assert fc.verify(model, **inputs)
+    assert fc.verify(model, **inputs)
+    with torch.no_grad():
         fc.unpatch(model)
         assert model(**inputs).logits.shape == (3, 6, 104) and model.loss_function is original
 
@@ -162,7 +164,7 @@ def test_a_stand_in_is_never_quietly_wrong(kernels):
     run(lambda *args: checkpoint(plain_loss, *args, use_reentrant=False))[0].backward()
     with pytest.raises(RuntimeError, match="can't give these logits a gradient"):
         run(lambda head, h, labels: Square.apply(head(h)))
-    with torch.no_grad(), pytest.raises(RuntimeError, match="has changed in place"):
+    with torch.no_grad(), pytest.raises(RuntimeError, match="has changed since"):
         run(lambda head, h, labels: (head(h), h.zero_())[0].sum())
 
     model = language_model("qwen3", FP32, num_hidden_layers=1)

@@ -47,6 +47,16 @@ def test_checkpointing_costs_no_chain(reentrant):
     assert sum(checkpointed.values()) == 2 * sum(plain.values()) - 1
 
 
+def test_prewarm_prepares_a_reentrant_checkpoint(log):
+    model, ids = language_model("qwen3", FP32, num_hidden_layers=1).train(), tokens()["input_ids"]
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    fc.prewarm(model, ids, labels=ids)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    log.clear()
+    model(ids[:, 1:].clone(), labels=ids[:, 1:]).loss.backward()
+    assert not any(line.startswith("capturing") for line in log)
+
+
 def group_offload(model):
     model.enable_group_offload(torch.device(DEVICE), offload_type="block_level", num_blocks_per_group=1)
 

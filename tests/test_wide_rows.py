@@ -73,7 +73,7 @@ def test_extremes_and_their_places_are_exact(dtype, way):
 
 def test_a_scalar_for_each_row_is_updated_once():
     function = fc.fuse(lambda x, total: total.add_(x.sum(-1)))
-    check(function, torch.randint(9, (3, 40000), device=DEVICE), torch.arange(3, device=DEVICE), exact=True)
+    check(function, torch.randint(9, (3, 40000), device=DEVICE).float(), torch.ones(3, device=DEVICE), exact=True)
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "add_layer_norm", "modulation per sample"])

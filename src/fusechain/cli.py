@@ -19,6 +19,7 @@ from .bench.case import BASELINES, LIBRARIES, OURS, is_installed
 from .bench.measure import PARTS, Settings
 from .bench.models import runner as model_runner
 from .bench.models.cases import CASES as STEPS
+from .bench.models.decoders import CASES as DECODERS
 from .bench.models.generation import CASES as GENERATIONS
 from .bench.models.training import CASES as TRAININGS
 from .bench.record import WHOLE_CASE, Report, Row
@@ -43,7 +44,10 @@ def _bench(args: argparse.Namespace) -> int:
         raise ValueError("--seed is for the sweep; give --sweep N too")
     seed = args.seed or 0
     catalog = partial(sweep.catalog, args.sweep, seed) if args.sweep else suites.catalog
-    cases, models = catalog(), {} if args.sweep else {case.name: case for case in (*STEPS, *TRAININGS, *GENERATIONS)}
+    cases, models = (
+        catalog(),
+        {} if args.sweep else {case.name: case for case in (*STEPS, *TRAININGS, *DECODERS, *GENERATIONS)},
+    )
     names = suites.select([*cases, *models], args.filters)
     if args.list:
         print("\n".join(names))

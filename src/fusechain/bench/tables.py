@@ -9,7 +9,7 @@ from typing import Any
 from . import targets
 from .case import COMPILE, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
 from .host import YARDSTICK
-from .models.cases import DECODE, GENERATE, LOSS, PRODUCTS, TRAINING
+from .models.cases import DECODE, GENERATE, LOSS, PRODUCTS
 from .record import ModelRow, Report, Row
 
 Cells = dict[str, str]
@@ -123,11 +123,7 @@ def _model(measure: str, spec: str, row: ModelRow, miss: str = "") -> Cells:
 
 
 def _step(row: ModelRow) -> Cells:
-    return (
-        {}
-        if row.kind in (GENERATE, LOSS)
-        else _model("wall_ms", ".2f", row, miss="training" if row.kind == TRAINING else "decode")
-    )
+    return {} if row.kind in (GENERATE, LOSS) else _model("wall_ms", ".2f", row, miss=row.kind)
 
 
 def _loss(row: ModelRow) -> Cells:

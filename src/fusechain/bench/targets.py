@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 
 from .case import COMPILE, COMPILE_CASTS, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
 from .host import YARDSTICK
-from .models.cases import DECODE, DIFFUSION, GENERATE, LOSS, PRODUCTS, TRAINING
+from .models.cases import DECODE, DECODER, DIFFUSION, GENERATE, LOSS, PRODUCTS, TRAINING
 from .record import ModelRow, Row
 
 COPY_SHARE, AWKWARD_COPY_SHARE, BACKWARD_COPY_SHARE, SWEEP_COPY_SHARE = 0.97, 0.85, 0.90, 0.85
@@ -19,6 +19,8 @@ HOST_US_PER_OPERAND, HOST_US_PER_RESULT, NEW_ROWS_US = 1, 3, 10
 COLD_CALL_S, CACHED_CALL_S, IMPORT_S = 0.5, 0.1, 0.1
 LANGUAGE_SPEEDUP, DIFFUSION_SPEEDUP, DECODE_SPEEDUP, START_SPEEDUP = 1.1, 1.3, 2, 3
 LOSS_OVER_PRODUCTS, LOSS_GIGABYTES, TRAINING_SPEEDUP, TRAINING_MEMORY = 1.2, 1.5, 1.4, 1.15
+# Over eager PyTorch, and over torch.compile.
+DECODER_SPEEDUPS = {"autoencoder_kl_decoder": (3.5, 1.5), "wan_decoder": (2.2, 1.4), "ltx_decoder": (1, 1)}
 
 COMPILERS = (COMPILE, COMPILE_CASTS)
 H100_BYTES_PER_MS, SMALL_MODEL_BYTES, GENERATE_START_SPEEDUP = 3.05e9, 3e9, 5
@@ -29,7 +31,7 @@ MEANINGS = {
     "weights": "generate() for one sequence is too far from the speed of reading the weights",
     "generate": "generate() isn't far enough ahead of eager PyTorch, or of the static cache with torch.compile",
     "copy": f"under {COPY_SHARE:.0%} of copy speed ({AWKWARD_COPY_SHARE:.0%} at odd or very wide rows, "
-    f"{BACKWARD_COPY_SHARE:.0%} with a backward or a vocabulary, {SWEEP_COPY_SHARE:.0%} in the sweep)",
+    f"{BACKWARD_COPY_SHARE:.0%} with a backward, a vocabulary or an image, {SWEEP_COPY_SHARE:.0%} in the sweep)",
     "peer": f"a peer is over {LARGE_PEER_LEAD - 1:.0%} faster ({PEER_LEAD - 1:.0%} with a backward; "
     f"{PEER_LEAD - 1:.0%} and {SMALL_LEAD_US} µs if not large)",
     "compile": f"torch.compile is over {COMPILE_LEAD - 1:.0%} and {SMALL_LEAD_US} µs faster",
@@ -43,6 +45,7 @@ MEANINGS = {
     "outside": f"outside matrix products and attention, a model is not {LANGUAGE_SPEEDUP}x as fast as with Liger and "
     f"torch.compile ({DIFFUSION_SPEEDUP}x for diffusion)",
     "decode": f"a decode step is not {DECODE_SPEEDUP}x as fast as eager and Liger, or is slower than torch.compile",
+    "decoder": "a VAE's decoder isn't far enough ahead of eager PyTorch, or of torch.compile",
     "loss": f"a head with its loss takes over {LOSS_OVER_PRODUCTS}x the time of its products, "
     f"or {PEER_LEAD}x that of torch.compile, or over {LOSS_GIGABYTES} GB at a width of 1,024",
     "training": f"a training step is not {TRAINING_SPEEDUP}x as fast as with Liger, in {TRAINING_MEMORY}x its memory",
@@ -81,9 +84,11 @@ def misses(row: Row) -> list[str]:
         return any(ours > max(theirs * factor, theirs + slack) for _, theirs, ours in duels(row, times, rivals))
 
     is_large, is_small = row.kind == "large", row.kind == "small"
-    is_loss = row.name.startswith("losses/")
+    has_passes = row.name.startswith(("losses/", "images/"))
     is_awkward = row.width % 8 != 0 or row.width > WIDEST_ORDINARY_ROW
-    tuned_share = BACKWARD_COPY_SHARE if row.backward or is_loss else AWKWARD_COPY_SHARE if is_awkward else COPY_SHARE
+    tuned_share = (
+        BACKWARD_COPY_SHARE if row.backward or has_passes else AWKWARD_COPY_SHARE if is_awkward else COPY_SHARE
+    )
     least_share = SWEEP_COPY_SHARE if row.is_swept else tuned_share
     peer_lead = LARGE_PEER_LEAD if is_large and not row.backward else PEER_LEAD
     share, allowance = copy_share(row), host_allowance(row)
@@ -160,6 +165,10 @@ def model_misses(row: ModelRow) -> list[str]:
             "start": is_under(GENERATE_START_SPEEDUP, "first_call_s", COMPILE),
         }
         return [name for name in missed if missed[name]]
+    if row.kind == DECODER:
+        leads = zip(DECODER_SPEEDUPS[row.name.split("/")[1]], (EAGER, COMPILE))
+        is_slow = any(is_under(least, "wall_ms", rival) for least, rival in leads)
+        return ["decoder"] * is_slow + ["start"] * is_under(GENERATE_START_SPEEDUP, "first_call_s", COMPILE)
     if row.kind == LOSS:
         is_large = "_1024x" in row.name and extra_gigabytes(row).get(OURS, 0) > LOSS_GIGABYTES
         is_slow = is_under(1 / LOSS_OVER_PRODUCTS, "wall_ms", PRODUCTS) or is_under(1 / PEER_LEAD, "wall_ms", COMPILE)

@@ -27,6 +27,9 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order:
     movable = [axis for axis in range(len(shape) - (not is_transposed)) if strides[axis]]
     if is_transposed:
         movable = [axis for axis in movable if shape[axis] > 1]
+        *outer, innermost = sorted(movable, key=lambda axis: -strides[axis])
+        if outer == sorted(outer):  # As in channels-last, where an axis of size 1 would lie among the others.
+            return *(axis for axis in range(len(shape)) if axis != innermost), innermost
     moved = dict(zip(movable, sorted(movable, key=lambda axis: -strides[axis])))
     return tuple(moved.get(axis, axis) for axis in range(len(shape)))
 

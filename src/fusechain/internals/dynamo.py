@@ -22,6 +22,7 @@ from unittest import mock
 import torch
 from torch import fx
 
+from ..graph.tree import tensors_in
 from . import find
 
 # For a fused call under `torch.compile`. If one is missing, the function's own operations go into the graph.
@@ -38,6 +39,7 @@ _NEEDED = {
     "reset_code": "torch._C._dynamo.eval_frame:reset_code",
     "cache_entries": "torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
     "config": "torch._dynamo:config",
+    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "shape_config": "torch.fx.experimental:_config",
     "convert_frame": "torch._dynamo.convert_frame:convert_frame",
     "catch_errors": "torch._dynamo.convert_frame:catch_errors_wrapper",
@@ -111,6 +113,14 @@ def value_of(node: fx.Node) -> Any:
 
 def set_value(node: fx.Node, value: Any) -> None:
     node.meta["example_value"] = value
+
+
+def compute_value(node: fx.Node) -> None:
+    """From its operands' fake values, by PyTorch's rules in Python, which take open sizes."""
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
+    function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+    with tensors_in([args, kwargs])[0].fake_mode, _dynamo.python_dispatcher():  # type: ignore[attr-defined]
+        set_value(node, function(*args, **kwargs))
 
 
 def is_plain_function(target: Any) -> bool:

@@ -8,7 +8,7 @@ same on every run.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeGuard
 
@@ -60,8 +60,10 @@ class Partition:
         self._results: dict[Any, State] = {}
         self._partials = list[Node]()  # The buffers of partial sums.
         nodes = chain.nodes()
-        self._spread = after_row_sums(nodes)[1] | _overwritten_before_sums(nodes, chain.written)
-        self._early_sums = set(topological([*self._spread, *self.products.stored]))
+        self._stored = _stored_before_rows(chain, nodes)
+        self._early_sums = set(topological([*self._stored, *self.products.stored]))
+        # An early sum of other sums reads them finished.
+        self._stored |= after_row_sums(nodes)[0].intersection(x.operands[0] for x in self._early_sums if sums_rows(x))
         self._has_long_state = any(isinstance(x, Reduction) and _has_state(x) and self._is_long(x) for x in nodes)
         new = rewrite(nodes, self._rewritten)
         stores = [Store(new[x.target], new[x.value]) for x in chain.stores if new[x.value] is not x.target]
@@ -80,7 +82,7 @@ class Partition:
             x, weight, *bias = node.operands
             thin = ThinProduct((x, weight), node.shape, torch.float32, self.products.rows[old])
             node = replace(cast(add(thin, cast(bias[0], thin.dtype)) if bias else thin, node.dtype), label=node.label)
-        if old not in self.products.stored and old not in self._spread:
+        if old not in self.products.stored and old not in self._stored:
             return node
         kept = self._outputs.get(old) or self._buffer(old.label or "kept", node.shape, node)
         self._store_early([Store(kept, node)], [kept])
@@ -114,9 +116,9 @@ class Partition:
         return total
 
     def _after_their_rows(self, stores: list[Store]) -> list[Store]:
-        """Where each row comes down to a few values, as in a loss, store those in an earlier launch, and sum them.
+        """Where each row comes down to a few values, as in a loss, an earlier launch stores those.
 
-        The rows' kernel then has a program for each row, which is faster than a loop over rows. Returns the stores left.
+        The rows' kernel then has a program for each row, which is faster than a loop. Returns the stores left.
         """
         nodes = topological(store.value for store in stores)
         sums = [node for node in nodes if self._is_unfinished(node)]
@@ -218,8 +220,11 @@ def _has_state(node: Reduction) -> bool:
     return len(node.reducer.start(*node.operands)) > 1
 
 
-def _overwritten_before_sums(nodes: Sequence[Node], written: Collection[Node]) -> set[Node]:
-    """The values that meet a finished sum across rows, by when the main kernel has changed their source in place."""
-    summed = after_row_sums(nodes)[0] if written else set()
+def _stored_before_rows(chain: Chain, nodes: Sequence[Node]) -> set[Node]:
+    """The values around sums across rows that an earlier launch must store."""
+    summed, spread = after_row_sums(nodes)
+    # The other results of those sums go with them, so that the kernel over the rows does nothing else.
+    results = summed.intersection(store.value for store in chain.stores) if spread else set()
+    # What meets a finished sum is needed after the main kernel, which may have changed its source in place.
     met = {x for node in summed if not sums_rows(node) for x in node.operands if x not in summed}
-    return {x for x in met if not set(written).isdisjoint(topological([x]))}
+    return spread | results | {x for x in met if chain.written and not set(chain.written).isdisjoint(topological([x]))}

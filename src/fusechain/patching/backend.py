@@ -17,7 +17,7 @@ from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
 from ..kernel.launch import driver
 from ..runtime.compiled import arguments_of, fused_function_of
-from . import cutting, tidying
+from . import convolutions, cutting, tidying
 from .cutting import Group
 from .report import COMPILED, ONE_KERNEL, Entry, Record, Report
 from .roles import (
@@ -112,14 +112,17 @@ def compile_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[.
 class _Rewriter:
     def __init__(self, module: fx.GraphModule, record: Record, shared: Subgraphs | None) -> None:
         self.module, self.record = module, record
+        tidying.drop_logging(module.graph)
         tidying.name_sizes(module.graph)
         tidying.bind_replaced(module.graph)
         tidying.name_updated_parts(module.graph)
+        convolutions.prepare(module.graph)
         self.operations = classify(module.graph)
         tidying.drop_unused(module.graph, self.operations)
         tidying.unite_storages(self.operations)
         tidying.redirect_updates(self.operations)
         tidying.pin_views(self.operations)
+        convolutions.keep_sizes_open(self.operations)
         self.visible = tidying.visible_storages(self.operations)
         self.tokens = TokenSizes(module.graph)
         self._subgraphs, self._describe = ({}, _describe) if shared is None else (shared, _describe_any_size)
@@ -248,7 +251,8 @@ class _Rewriter:
 
 
 def _start(group: Group) -> tuple[str, ...]:
-    return tuple(places_of(group.rows[0]))
+    """The modules and the lines that led to it."""
+    return *(group.rows[0].meta.get("nn_module_stack") or ()), *places_of(group.rows[0])
 
 
 def _describe(node: fx.Node) -> Any:

@@ -17,10 +17,11 @@ from ..graph.chain import topological
 from ..graph.tree import tensors_in
 from ..internals.dynamo import value_of
 from ..tracing.arguments import example_value
-from .roles import Operation, Role, is_product
+from .roles import Operation, Role, is_product, name_of
 
 # When a node runs: before the node at this place in the graph, and earlier the lower the second number is.
 Slot = tuple[int, int]
+_COPIES = ("clone", "cat", "contiguous", "permute")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,22 @@ def slots(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Slot]:
         if operation.ends_chain and slot in readers[node]:
             slot = (slot[0], slot[1] - 1)
         found[node] = slot
-    return found
+    return found | _early_copies(operations, found)
+
+
+def _early_copies(operations: Mapping[fx.Node, Operation], found: Mapping[fx.Node, Slot]) -> dict[fx.Node, Slot]:
+    """A copy that only the caller needs, such as a cache's frames, joins the chain that makes its source."""
+    barriers = [found[node] for node, operation in operations.items() if operation.role is Role.BARRIER]
+    (last, _), moved = max(barriers), dict[fx.Node, Slot]()
+    since = max((slot for slot in barriers if slot[0] < last), default=(0, 0))
+    for node, operation in operations.items():
+        if operation.role is Role.ROW and found[node] == (last, 0) and name_of(node) in _COPIES:
+            inputs = topological(node.all_input_nodes, lambda x: x.all_input_nodes * (operations[x].role is Role.FREE))
+            sources = [x for x in inputs if operations[x].role is not Role.FREE and x.op != "placeholder"]
+            slot = max((moved.get(x, found[x]) for x in sources), default=since)
+            if slot > since and not slot[1]:
+                moved[node] = slot
+    return moved
 
 
 def _spreads(node: fx.Node, user: fx.Node, operations: Mapping[fx.Node, Operation]) -> bool:

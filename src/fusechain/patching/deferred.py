@@ -44,12 +44,16 @@ class Family:
         """`tell` hears of each loss: the calls that led to it, and why it wasn't fused, if it wasn't."""
         self.operands, self.tell, self.device = operands, tell, operands[0].device
         self.modes, self.is_real, self.members = self.current_modes(), False, list[weakref.ref[Deferred]]()
-        self._changes = list(map(pytorch.changes_of, tensors_in(operands)))
+        self._changes: list[tuple[Tensor, int]] = []
+        self.watch(operands)
+
+    def watch(self, operands: Any) -> None:
+        self._changes += [(x, pytorch.changes_of(x)) for x in tensors_in(operands)]
 
     def check(self) -> None:
         """Raise where putting the product off would show."""
-        if self._changes != list(map(pytorch.changes_of, tensors_in(self.operands))):
-            raise RuntimeError("the head's input has changed in place since its call; patch without logits=False")
+        if any(pytorch.changes_of(x) != before for x, before in self._changes):
+            raise RuntimeError("an operand of the logits has changed since the head's call; patch without logits=False")
         if self.modes[0] and pytorch.is_in_function():
             raise RuntimeError("an autograd.Function can't give these logits a gradient; patch without logits=False")
 
@@ -99,6 +103,7 @@ class Deferred:
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if name in _NOTED and not kwargs and self._is_waiting() and self._can_wait(name, args):
+            self._family.watch(args)
             blank = map_leaves(lambda x: x.detach().to("meta") if isinstance(x, Tensor) else x, args)
             return Deferred(self._family, self, (*self._calls, (name, args)), getattr(self._value, name)(*blank))
         return getattr(self.real(f"the model calls {name} on the logits"), name)(*_real(args), **_real(kwargs))

@@ -20,6 +20,7 @@ from ..tracing.arguments import PLAIN
 from .deferred import Call, Deferred, Family
 from .report import Entry, Record, Report
 
+_HEAD = "The head, for logits=False"
 _OVER_VOCABULARY = ("ForCausalLMLoss", "ForMaskedLMLoss")
 _owners: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Losses]] = weakref.WeakKeyDictionary()
 _waiting = ContextVar[dict[nn.Module, "Losses"]]("waiting")  # The heads whose logits this call doesn't return.
@@ -43,6 +44,8 @@ class Losses:
     def without_logits(self, call: Callable[[], Any]) -> Any:
         """Make a call of the model in which its heads put off their products."""
         heads = {head: self for model in self._models if (head := self._head_of(model)) is not None}
+        if not self._models:
+            self._report.uncaptured[_HEAD] = "no model of transformers is patched; call fc.linear_cross_entropy"
         token = _waiting.set(heads)
         try:
             output = call()
@@ -58,13 +61,14 @@ class Losses:
         is_child = any(head in each.children() for each in self._models)  # Otherwise a capture may hold it.
         is_plain = type(head).forward is nn.Linear.forward and "forward" not in vars(head)
         objections = {
-            "the head isn't a plain nn.Linear of the model's own": not (is_plain and is_child),
+            "the head isn't a plain nn.Linear": not is_plain,
+            "the head lies within another module, such as BERT's": not is_child,
             "the head has a hook": any(pytorch.hook_tables(head)) or any(pytorch.GLOBAL_HOOKS),
             "the model has been given a loss_function": "_loss_function" in vars(model),
             "the head is compiled": not isinstance(pytorch.call_override(head), _Head | None),
         }
         if reason := next((reason for reason, holds in objections.items() if holds), ""):
-            self._report.uncaptured["The head, for logits=False"] = reason
+            self._report.uncaptured[_HEAD] = reason
             return None
         pytorch.set_call_override(head, pytorch.call_override(head) or _Head(head))
         return head
@@ -93,9 +97,14 @@ def _without_stand_ins(tree: Any) -> Any:
     return None if isinstance(tree, Deferred) else tree
 
 
+def is_deferring(module: nn.Module) -> bool:
+    """Whether it is a head that has put off its product. A hook on it would bring the logits back."""
+    return isinstance(pytorch.call_override(module), _Head)
+
+
 def detach(module: nn.Module) -> None:
     _owners.pop(module, None)
-    if isinstance(pytorch.call_override(module), _Head):
+    if is_deferring(module):
         pytorch.set_call_override(module, None)
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from ..tracing.closure_scan import is_users
 from .report import Report
 
+MOST_CONVOLUTIONS = 64  # In one capture.
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -22,7 +23,7 @@ class Part(enum.Enum):
 
 def parts_of(model: nn.Module, report: Report) -> dict[nn.Module, Part]:
     """The model itself is always among them."""
-    units = dict(_units(model, report, is_block=False))
+    units = dict(_units(model, report, is_block=False, is_root=True))
     # One of our own layers is one kernel already. Alone, it is captured for the report's sake.
     found = {model: Part.MAIN if type(model).__module__ == "fusechain.nn" else Part.PLAIN}
     in_blocks = sum(_parameters(module) for module, is_block in units.items() if is_block)
@@ -31,17 +32,31 @@ def parts_of(model: nn.Module, report: Report) -> dict[nn.Module, Part]:
     return found
 
 
-def _units(module: nn.Module, report: Report, *, is_block: bool) -> Iterator[tuple[nn.Module, bool]]:
+def _units(
+    module: nn.Module, report: Report, *, is_block: bool, is_root: bool = False
+) -> Iterator[tuple[nn.Module, bool]]:
     """The modules to capture whole, and whether each is a block. One capture serves all blocks of a kind."""
-    if isinstance(module, nn.ModuleList | nn.ModuleDict) or _is_stack(module):
+    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    is_convolutional = not is_list and _has_children(module) and _is_convolutional(module)
+    if is_convolutional and not (is_root and hasattr(module, "decode")):  # That would go round the model's own call.
+        yield module, True
+    elif is_list or _is_stack(module):
         for child in module.children():
             yield from _units(child, report, is_block=True)
-    elif any(map(_repeats, module.children())) if is_block else any(map(_is_stack, module.modules())):
+    elif is_convolutional or (
+        any(map(_repeats, module.children())) if is_block else any(map(_is_stack, module.modules()))
+    ):
         report.uncaptured[f"{type(module).__name__}.forward"] = "it loops over blocks, which are captured apart"
         for child in module.children():
             yield from _units(child, report, is_block=False)
     elif is_users(type(module)) or _has_children(module):  # One of PyTorch's layers is one kernel already.
         yield module, is_block
+
+
+def _is_convolutional(module: nn.Module) -> bool:
+    """Its blocks differ in width, so they would share no capture. Whole, it stays channels-last between them."""
+    layers = [each for each in module.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)]
+    return len(layers) <= MOST_CONVOLUTIONS and 2 * sum(map(_parameters, layers)) > _parameters(module)
 
 
 def _parameters(module: nn.Module) -> int:

@@ -94,7 +94,7 @@ def bytes_moved(operands: Iterable[Tensor], results: Iterable[Tensor]) -> int:
     """By one operation of eager PyTorch. A look-up reads only as much of its table as it returns."""
 
     def size(x: Tensor) -> int:
-        axes = zip(map(example_value, x.shape), map(example_value, x.stride())) if _is_ordinary(x) else ()
+        axes = zip(map(example_value, x.shape), map(example_value, x.stride())) if is_ordinary(x) else ()
         return x.itemsize * math.prod(length for length, stride in axes if stride)
 
     written = sum(map(size, results))
@@ -104,7 +104,7 @@ def bytes_moved(operands: Iterable[Tensor], results: Iterable[Tensor]) -> int:
 
 
 def storages_of(node: fx.Node) -> set[Any]:
-    keys = (x.untyped_storage() for x in tensors_in(value_of(node)) if _is_ordinary(x))
+    keys = (x.untyped_storage() for x in tensors_in(value_of(node)) if is_ordinary(x))
     return {node.meta.get("united", {}).get(key, key) for key in keys}
 
 
@@ -150,7 +150,7 @@ def describe(node: fx.Node) -> Any:
     """Equal for values that a chain treats alike."""
     return map_leaves(
         lambda x: (
-            (type(x), x.dtype, x.device, x.shape, _is_ordinary(x) and x.stride(), x.requires_grad)
+            (type(x), x.dtype, x.device, x.shape, is_ordinary(x) and x.stride(), x.requires_grad)
             if isinstance(x, Tensor)
             else x
         ),
@@ -207,7 +207,7 @@ def _is_known(node: fx.Node) -> bool:
     return node.op == "call_method" or is_python or dynamo.is_plain_function(node.target)
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in pytorch.TRACER_TENSORS | PLAIN and tensor.layout == torch.strided and not tensor.is_nested
 
 
@@ -220,7 +220,7 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
         raise UnsupportedError("it isn't a row operation that fuse knows")
     results = tensors_in(value_of(node))
     tensors = [*results, *(x for other in node.all_input_nodes for x in tensors_in(value_of(other)))]
-    if not tensors or not all(map(_is_ordinary, tensors)) or len({x.device for x in tensors}) > 1:
+    if not tensors or not all(map(is_ordinary, tensors)) or len({x.device for x in tensors}) > 1:
         raise UnsupportedError("its operands aren't plain tensors on one device")
     token = sizes.ACTIVE.set(sizes.Sizes())
     try:
@@ -263,12 +263,12 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
     is_short = name_of(node) == "scatter_" and math.prod(map(example_value, results[0].shape[1:])) <= MOST_COLUMNS
     if any(isinstance(step, Unreadable) for step in steps) or (is_look_up and tracer.changed and not is_short):
         raise UnsupportedError("it writes by index")
-    if any(map(_is_transposed, tensors)):
-        raise UnsupportedError("a tensor's last axis isn't the one along which it lies in memory")
     if "out" in node.kwargs:
         raise UnsupportedError("it has out=")
     launches = 0 if name_of(node).startswith(("empty", "new_empty")) else 1
-    broadcasts = function is not update_part and any(isinstance(step, Expand) for step in steps)
+    broadcasts = (
+        name_of(node) != "pad" and function is not update_part and any(isinstance(step, Expand) for step in steps)
+    )
     is_optional = is_ours or is_look_up
     return Operation(
         Role.ROW, "", launches, bool(reductions), broadcasts, bool(tracer.changed), is_optional=is_optional
@@ -279,9 +279,5 @@ def _is_across_rows(reduction: Reduction) -> bool:
     """A program holds all that it reduces. It has room for a few rows, as in a sum over a token's experts."""
     shape = sizes.current().hint(reduction.operands[0].shape)
     is_trailing = min(reduction.axes) == len(shape) - len(reduction.axes)
-    return not is_trailing and math.prod(shape[axis] for axis in reduction.axes) > 16
-
-
-def _is_transposed(tensor: Tensor) -> bool:
-    axes = [(example_value(size), example_value(stride)) for size, stride in zip(tensor.shape, tensor.stride())]
-    return len(axes) > 1 and axes[-1][0] > 1 and any(size > 1 and 0 < stride < axes[-1][1] for size, stride in axes)
+    is_over_image = sizes.current().meets_image or (len(shape) >= 4 and reduction.axes == (1,))
+    return not (is_trailing or is_over_image) and math.prod(shape[axis] for axis in reduction.axes) > 16

@@ -150,7 +150,11 @@ class Subgraph(Fused):
             for axis, (size, found) in enumerate(zip(operand.node.shape, fake.shape)):
                 if isinstance(size, int) and tokens.will_vary(found, is_last=axis == fake.ndim - 1):
                     raise UnsupportedError("its rows are as long as a sequence, so each length would compile; try sdpa")
-        if not all(_lies_alike(node, fake, traced) for node, fake in zip(leaves(traced.result), results)):
+        is_free = [x.meta.get("takes_any_layout") for x in group.outputs for _ in tensors_in(value_of(x))]
+        pairs = zip(leaves(traced.result), results, is_free)
+        if not all(
+            _lies_alike(node, fake, traced) or (free and node in traced.chain.outputs) for node, fake, free in pairs
+        ):
             raise UnsupportedError("its result would lie in memory otherwise than PyTorch's")
         if tracked and tracked.gradients.refusals:
             raise UnsupportedError(next(iter(tracked.gradients.refusals.values())))

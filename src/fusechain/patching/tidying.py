@@ -45,6 +45,12 @@ def name_sizes(graph: fx.Graph) -> None:
                 node.target, node.args = "to", (node.args[0], other.dtype)
 
 
+def drop_logging(graph: fx.Graph) -> None:
+    """Slicing a list of modules makes a new one, which PyTorch counts. No chain could reach across that call."""
+    for node in [node for node in graph.nodes if name_of(node) == "_log_api_usage_once" and node.op != "placeholder"]:
+        graph.erase_node(node)
+
+
 def bind_replaced(graph: fx.Graph) -> None:
     """A graph calls PyTorch's functions by name. If a user's wrapper has taken that name, it would be applied twice."""
     for node in graph.nodes:

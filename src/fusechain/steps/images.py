@@ -45,7 +45,9 @@ def _normalized(x: Node, mean: Node, scale: Node, weight: Node | None, bias: Nod
 
     centred = sub(cast(x, mean.dtype), spread(mean))
     scale = spread(mul(scale, cast(weight, scale.dtype)) if weight else scale)
-    return cast(fma(centred, scale, spread(cast(bias, scale.dtype))) if bias else mul(centred, scale), x.dtype)
+    # With a bias for each sample, its gradient is one of the sums that the backward makes anyway.
+    shift = bias and spread(expand(cast(bias, scale.dtype), mean.shape))
+    return cast(fma(centred, scale, shift) if shift else mul(centred, scale), x.dtype)
 
 
 @decomposes(

@@ -9,8 +9,8 @@ import torch
 
 from ..graph import sizes
 from ..graph.errors import UnsupportedError
-from ..graph.nodes import Node, Pick, expand, iota
-from .arithmetic import add, both, either, equal, exclusive, less, maximum, mul, sub, where
+from ..graph.nodes import Node, Pick, Step, expand, iota
+from .arithmetic import add, both, either, equal, exclusive, floor_divide, less, maximum, mul, sub, where
 from .casts import as_node, bitcast, cast
 from .reductions import amax, placed, row_axes
 from .registry import axis_of, decomposes, gradients, static, with_size
@@ -71,7 +71,12 @@ def _take_along_dim(x: Node, indices: Node, dim: int | None = None) -> Node:
     axis = axis_of(dim, x.ndim)
     shape = sizes.broadcast_shapes(with_size(x.shape, axis, 1), with_size(indices.shape, axis, 1))
     x, indices = (expand(each, with_size(shape, axis, each.shape[axis])) for each in (x, indices))
-    return _gather(x, axis, where(less(indices, 0), add(indices, x.shape[axis]), indices))
+    size = as_node(x.shape[axis], torch.int64)  # PyTorch wraps any index around.
+    return _gather(x, axis, sub(indices, mul(floor_divide(indices, size), size)))
+
+
+# As `where`. In PyTorch's scatter, a value that a later one overwrites still gets the gradient of its place.
+_overwrite = Step("overwrite", where.triton, lambda g, y, hit, new, old: (None, where(hit, g, 0), g))
 
 
 @decomposes("scatter", probe=lambda x, *args, **kwargs: x.clone())
@@ -85,8 +90,10 @@ def _scatter(x: Node, dim: int, index: Node, src: Any = None, *, value: Any = No
     column, count = iota(x.shape, axis), known.resolve(index.shape[axis])
     values = expand(as_node(source, x.dtype), sizes.broadcast_shapes(getattr(source, "shape", ()), index.shape))
     checked = pick(column, axis, index)  # The same positions, once they are asserted to be in range.
-    for place, part in zip(_places(checked, axis, count), _places(values, axis, count)):
-        x = where(equal(column, place), part, x)
+    hits = [equal(column, place) for place in _places(checked, axis, count)]
+    x = where(functools.reduce(either, hits), 0, x) if hits else x
+    for hit, part in zip(hits, _places(values, axis, count)):
+        x = _overwrite(hit, part, x)
     return x
 
 

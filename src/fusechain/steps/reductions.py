@@ -26,6 +26,7 @@ _sum = Reducer("sum", lambda fold, x: [fold(add, x)], lambda g, y, x: [expand(g,
 placed = Step("placed", "tl.where({0} == {1}, {2}, 0.0)")
 
 SHORT_AXIS = 64  # A longer axis that isn't the columns is summed like rows, and its size compiles nothing.
+LONG_ROW = 32_768
 
 
 def total(x: Node, axes: Sequence[int]) -> Node:
@@ -80,6 +81,8 @@ def row_axes(x: Node, dim: Any, *, across_rows: bool = False) -> tuple[int, ...]
     axes = tuple(sorted({axis_of(dim, x.ndim) for dim in dims} or range(x.ndim)))[: x.ndim]
     known = sizes.current()
     is_list = x.ndim == 1 and x.dtype in (torch.int32, torch.int64)  # Such as segments' lengths, which are no rows.
+    # The last few axes together may be a row, as in a norm over two axes.
+    is_one_row = len(axes) > 1 and axes[0] == x.ndim - len(axes) > 0 and known.hint(count_of(x, axes)) <= LONG_ROW
     known.reduced.update(expr.symbols(tuple(x.shape[axis] for axis in axes)))
     for axis in axes:
         size = known.resolve(x.shape[axis])
@@ -87,7 +90,8 @@ def row_axes(x: Node, dim: Any, *, across_rows: bool = False) -> tuple[int, ...]
         is_first = axis == 0 and not is_list and bool(symbols - known.widths)
         if is_first and not across_rows:
             raise UnsupportedError("a reduction across rows, other than a sum, a mean or a variance")
-        is_long = known.hint(size) > SHORT_AXIS and not is_list and bool(symbols - known.widths)
+        has_columns = expr.factors(size)[0] != 1 or not symbols.isdisjoint(known.widths)
+        is_long = known.hint(size) > SHORT_AXIS and not (is_list or has_columns or is_one_row)
         if across_rows and (is_first or is_long or known.counts_rows(size) or symbols & known.doubtful):
             known.note_rows(tuple(symbols - (known.widths - known.doubtful)))
             known.pin_widths(size)

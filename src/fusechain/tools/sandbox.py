@@ -7,13 +7,14 @@ import copy
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..graph.tree import leaves, tensors_in
+from ..internals import pytorch
 from ..patching.replay.snapshot import Snapshot
 
 _STATE_DEPTH = 8  # Of plain objects. diffusers keeps a cache's state five deep.
@@ -72,11 +73,30 @@ def model_of(subject: Any) -> nn.Module | None:
 
 def run_with_backward(subject: Callable[..., Any], model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """It starts from the loss, if the call returns one. No parameter's gradient changes."""
-    outputs = subject(*args, **kwargs)
-    results = [
-        result for result in tensors_in(getattr(outputs, "loss", None)) or tensors_in(outputs) if result.requires_grad
-    ]
+    results = _roots(subject(*args, **kwargs))
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if results and parameters:
-        with contextlib.suppress(RuntimeError):  # A reentrant checkpoint allows no backward like this.
+        try:
             torch.autograd.grad(results, parameters, list(map(torch.ones_like, results)), allow_unused=True)
+        except RuntimeError:  # A reentrant checkpoint allows only a plain backward.
+            with contextlib.suppress(RuntimeError), fresh_gradients(parameters):
+                again = _roots(subject(*args, **kwargs))
+                torch.autograd.backward(again, list(map(torch.ones_like, again)))
+
+
+def _roots(outputs: Any) -> list[Tensor]:
+    return [x for x in tensors_in(getattr(outputs, "loss", None)) or tensors_in(outputs) if x.requires_grad]
+
+
+@contextlib.contextmanager
+def fresh_gradients(tensors: Collection[Tensor]) -> Iterator[None]:
+    """A backward within it steps no optimizer, and each leaf then gets back the `grad` that it had."""
+    before = [leaf.grad for leaf in tensors]
+    try:
+        for leaf in tensors:
+            leaf.grad = None
+        with pytorch.without_optimizer_hooks(tensors):
+            yield
+    finally:
+        for leaf, gradient in zip(tensors, before):
+            leaf.grad = gradient

@@ -11,16 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..graph.tree import contents, map_leaves, tensors_in
 from ..internals import pytorch
 from ..ops.quantization import Quantized
+from ..patching.losses import is_deferring
 from ..patching.patch import patch, patch_of, unpatch
 from ..patching.watching import WATCHER
 from ..runtime.fuse import fused_call
 from ..runtime.modes import UNFUSED, unfused
 from ..tracing.closure_scan import plain_function
-from .sandbox import copied, preserved
+from .sandbox import copied, fresh_gradients, preserved
 
 FP32_LIMIT = 1e-5  # Sums in another order, and faster transcendentals, stay within this.
 MARGIN = 4  # A result may differ from eager PyTorch's by this many times eager PyTorch's own error.
@@ -76,13 +78,25 @@ def verify(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verific
     return Verification((*found.differences, *gradients), True, notes)
 
 
+class _FirstAmongTies(TorchFunctionMode):
+    """PyTorch's `topk` may choose among equal values in any order. This makes it choose as a chain does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_stable_topk if func in (torch.topk, Tensor.topk) else func)(*args, **kwargs or {})
+
+
+def _stable_topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    found: Any = [each.narrow(dim, 0, k) for each in input.sort(dim=dim, descending=largest, stable=True)]
+    return torch.return_types.topk(found)
+
+
 def _verify_results(call: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Verification:
     """Within one unit in the last place of the coarsest float in the chain."""
     ours, theirs = (copied([args, kwargs]) for _ in range(2))
     with torch.no_grad():
         prepared = call.fused.prepare(call, *ours)
         results = [call(*ours[0], **ours[1])]
-        with unfused():
+        with unfused(), _FirstAmongTies():
             results.append(call(*theirs[0], **theirs[1]))
     nodes = prepared.traced.chain.nodes() if prepared else []
     limit = max([FP32_LIMIT, *(torch.finfo(x.dtype).eps for x in nodes if x.dtype in (torch.bfloat16, torch.half))])
@@ -175,7 +189,7 @@ def _model_results(
     leaves |= {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     with preserved(model):  # It removes the hooks too.
         for module in model.modules() if nudge else ():
-            if next(module.parameters(recurse=False), None) is not None:
+            if next(module.parameters(recurse=False), None) is not None and not is_deferring(module):
                 module.register_forward_hook(nudged)
         outputs, gradients = _gradients(lambda: _outputs(model(*arguments[0], **arguments[1])), leaves, nudge)
     return {f"output {n}": output.detach() for n, output in enumerate(outputs) if output.numel()} | gradients
@@ -185,22 +199,17 @@ def _gradients(
     forward: Callable[[], list[Tensor]], leaves: dict[str, Tensor], nudge: Nudge | None
 ) -> tuple[list[Tensor], dict[str, Any]]:
     """The outputs, and the gradients of a fixed random function of them. Each leaf keeps the `grad` that it has."""
-    outputs, before = forward(), [leaf.grad for leaf in leaves.values()]
+    outputs = forward()
     tracked = [y for y in outputs if y.requires_grad]
     weights = [
         torch.empty_like(y).normal_(generator=torch.Generator(y.device).manual_seed(n)) for n, y in enumerate(tracked)
     ]
     try:
-        for leaf in leaves.values():
-            leaf.grad = None
-        with pytorch.without_optimizer_hooks(leaves.values()):
+        with fresh_gradients(leaves.values()):
             torch.autograd.backward(tracked, list(map(nudge, weights)) if nudge else weights)
-        return outputs, {f"gradient of {name}": leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+            return outputs, {f"gradient of {name}": x.grad for name, x in leaves.items() if x.grad is not None}
     except RuntimeError as error:
         return outputs, {"failure": repr(error)}
-    finally:
-        for leaf, gradient in zip(leaves.values(), before):
-            leaf.grad = gradient
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ from ..graph.nodes import (
     buffer,
 )
 from ..steps import gradients
-from ..steps.arithmetic import add, mul
+from ..steps.arithmetic import add, equal, mul, where
 from ..steps.casts import as_node, cast, convert, wide
 from . import logits
 from .trace import Trace
@@ -138,7 +138,9 @@ def for_a_gradient_of_one(chain: Chain, wanted: Sequence[Buffer], loss: Buffer) 
 def scaled(chain: Chain, loss: Buffer, made: Mapping[Buffer, Buffer]) -> tuple[Chain, list[Buffer], dict[Buffer, int]]:
     """As `backward`, for a forward that has `made` each input's gradient for a gradient of one."""
     incoming, outputs = _gradient_buffer(loss, None), tuple(_gradient_buffer(x, x.order) for x in made)
-    products = (mul(cast(x, wide(x.dtype)), cast(incoming, wide(x.dtype))) for x in made.values())
+    # An ignored target has no gradient, even if the loss is then divided by a count of 0.
+    widened = (cast(x, wide(x.dtype)) for x in made.values())
+    products = (where(equal(x, 0), x, mul(x, cast(incoming, x.dtype))) for x in widened)
     stores = tuple(Store(output, cast(value, output.dtype)) for output, value in zip(outputs, products))
     result = Chain(f"{chain.name}_backward", chain.symbols, (incoming, *made.values()), outputs, stores)
     return result, list(made.values()), {source: position for position, source in enumerate(made, 1)}

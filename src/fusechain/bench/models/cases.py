@@ -21,6 +21,7 @@ from ..record import ModelRow
 Constructor = Callable[[], nn.Module]
 Step = Callable[[], Sequence[Tensor]]
 DECODE, DIFFUSION, GENERATE, LOSS, TRAINING = "decode", "diffusion", "generate", "loss", "training"
+DECODER = "decoder"  # Of a VAE.
 PRODUCTS = "products"  # A contender that does only the matrix products, as a floor for the others.
 HEAD_SIZE, VOCABULARY = 128, 1024
 
@@ -55,7 +56,7 @@ class ModelCase:
 
     @property
     def package(self) -> str:
-        return "diffusers" if self.kind == DIFFUSION else "transformers"
+        return "diffusers" if self.kind in (DIFFUSION, DECODER) else "transformers"
 
     def row(self) -> ModelRow:
         skipped = "" if find_spec(self.package) else f"{self.package} is not installed"
@@ -65,7 +66,7 @@ class ModelCase:
         return replace(self, shape=self.shape.shrunk(), size=tuple(min(n, 4) for n in self.size))
 
     def contenders(self, rivals: Container[str]) -> list[str]:
-        others = (COMPILE, EAGER) if self.kind == DIFFUSION or self.model is umt5 else (COMPILE, LIGER, EAGER)
+        others = (COMPILE, EAGER) if self.package == "diffusers" or self.model is umt5 else (COMPILE, LIGER, EAGER)
         return [OURS, *(name for name in others if name in rivals)] + [PRODUCTS] * (PRODUCTS in self.ways)
 
     def build(self, device: str) -> tuple[nn.Module, Step, Step]:
@@ -186,6 +187,18 @@ def ltx2_step(model: nn.Module, draw: Draw, frames: int, height: int, width: int
     return lambda: model(*inputs, timestep, **sizes, return_dict=False)[:1]
 
 
+def hunyuan_video(shape: Shape) -> Constructor:
+    """Its residual stream is transposed in the blocks that have two."""
+    layers = {"num_layers": shape.layers // 2, "num_single_layers": shape.layers // 2, "num_refiner_layers": 1}
+    return partial(load("diffusers.HunyuanVideoTransformer3DModel"), num_attention_heads=shape.heads, **layers)
+
+
+def hunyuan_step(model: nn.Module, draw: Draw, frames: int, height: int, width: int, text: int) -> Step:
+    video, mask = draw(1, 16, frames, 2 * height, 2 * width), torch.ones(1, text, device=draw.device)
+    inputs = video, draw.scalar(500.0), draw(1, text, 4096), mask, draw(1, 768), draw.scalar(6000.0).to(draw.dtype)
+    return partial(model, *inputs, return_dict=False)
+
+
 def umt5(shape: Shape) -> Constructor:
     """The text encoder of Wan's pipelines."""
     sizes = {"d_model": shape.heads * 64, "d_kv": 64, "d_ff": shape.mlp, "num_heads": shape.heads}
@@ -209,5 +222,6 @@ CASES = [
     ModelCase("wan", DIFFUSION, wan, Shape(layers=4, heads=12, mlp=8960), wan_step, (5, 30, 52, 512)),
     ModelCase("flux", DIFFUSION, flux, Shape(layers=6, heads=24, mlp=12288), flux_step, (64, 64, 512)),
     ModelCase("ltx2", DIFFUSION, ltx2, Shape(layers=2, heads=32, mlp=0), ltx2_step, (8, 16, 24, 256), gigabytes=4),
+    ModelCase("hunyuan_video", DIFFUSION, hunyuan_video, Shape(4, 24, 0), hunyuan_step, (5, 30, 52, 256), gigabytes=5),
     ModelCase("umt5", "prefill", umt5, Shape(layers=4, heads=64, mlp=10240), encode, (2, 512), gigabytes=3),
 ]

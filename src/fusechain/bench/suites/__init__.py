@@ -5,13 +5,14 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from ..case import Case
-from . import attention, backward, blocks, core, formats, losses
+from . import attention, backward, blocks, core, formats, images, losses
 
 SUITES = {
     "core": core.CASES,
     "chains": [*attention.CASES, *blocks.CASES, *formats.CASES],
     "backward": backward.CASES,
     "losses": losses.CASES,
+    "images": images.CASES,
 }
 
 

@@ -15,7 +15,7 @@ import fusechain as fc
 from ..case import LARGE_BYTES, SLOW_TO_BUILD, SMALL_TOKENS, SWEEP, Bind, Call, Case, Job, Size, compiled
 from ..inputs import MISALIGNED, STRIDED
 from ..reference import EPS, GROUP_SIZE
-from . import attention, backward, blocks, core, formats
+from . import attention, backward, blocks, core, formats, images, losses
 
 MOST_TOKENS, MOST_BYTES = 1_000_000, 512e6
 NARROWEST, WIDEST = 32, 131072
@@ -58,6 +58,9 @@ FORMS: list[tuple[Form, list[Job]]] = [
     (lambda r: _heads(r)[::2], [attention.ROPE_DIFFUSERS, attention.WAN_NORM_ROPE]),
     (lambda r: (*_heads(r)[:2], 128), [attention.ROPE_MULTI_AXIS]),
     (lambda r: (*(_between(r, 2, 32) for _ in range(3)), sum(core.AXIS_COLUMNS)), [core.ROPE_3D]),
+    (lambda r: (_between(r, 8, 1024), images.GROUPS * r.choice((3, 4, 6, 8, 10, 12, 16, 20, 32))), images.JOBS),
+    (lambda r: (r.randint(1, 8), r.choice((384, 768, *MODEL_WIDTHS[:3]))), [images.TRANSPOSED]),
+    (lambda r: (_between(r, 30_000, 270_000),), [losses.CROSS_ENTROPY]),
 ]
 FORM_OF = {job.name: form for form, jobs in FORMS for job in jobs}
 JOBS = [*(job for _, jobs in FORMS for job in jobs if not job.backward), *backward.JOBS]

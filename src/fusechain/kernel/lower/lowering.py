@@ -114,7 +114,11 @@ class _Lowering:
                 domain = tuple(axis for axis in domain if axis not in summed or not axis.is_inner)
                 summed = summed.intersection(domain)
             # A sum over heads, say, needs the threads to talk, so it waits until after the rows.
-            if isinstance(value, Folded) and value.step is add and set(value.reduced).isdisjoint(domain):
+            if (
+                isinstance(value, Folded)
+                and value.step is add
+                and all(a.is_inner and a not in domain for a in value.reduced)
+            ):
                 value, domain, summed = value.operands[0], domain + value.reduced, summed.union(value.reduced)
             address, conditions = self.locate(target, (Index.of(build.make(SplitNumber, (), torch.int32)), *kept), ())
             yield Write(address, value, conditions, domain, summed)

@@ -163,7 +163,7 @@ class Footprint:
         A small batch is done sooner so: 2.1 µs against 2.7 for GeGLU's forward and backward.
         """
         section = self.section
-        waits = section.folds or section.sums_rows or any(load.needs_load for load in section.loads)
+        waits = section.folds or section.sums_rows or section.groups or any(load.needs_load for load in section.loads)
         # More threads would put some on the heads that only pad the tile, where they'd idle.
         has_idle_heads = any(axis.rank and axis.is_inner and axis.length.bit_count() > 1 for axis in self.axes)
         return len(section.streamed_loads) > 1 and not waits and not has_idle_heads

@@ -104,13 +104,13 @@ def transposed(tile: Footprint) -> Tiling:
             if (programs := math.ceil(axis.length / tile.tiling.blocks[axis])) > 1:
                 tile = tile.changed(spread={**tile.tiling.spread, axis: programs})
     # What is left is reduced. Fewer rows make room for it, and then a loop.
-    most = limits.largest_transposed_tile
-    if tile.largest * limits.fewest_transposed_rows // 2 > 2 * most:
+    if tile.largest > limits.widest_transposed:
         for axis in (axis for axis in tile.axes if axis not in tile.tiling.spread):
-            while tile.tiling.blocks[axis] > 1 and tile.largest * limits.fewest_transposed_rows > most // 2:
+            while tile.tiling.blocks[axis] > 1 and tile.largest > limits.transposed_step:
                 tile = tile.halved(axis).changed(looped=tuple(dict.fromkeys([*tile.tiling.looped, axis])))
-    rows = min(rows, max(most // tile.largest, limits.fewest_transposed_rows), max(2 * most // tile.largest, 1))
-    threads = _within(rows * tile.largest // limits.thread_elements, limits.threads, limits.most_threads)
+    fewest = by_count(limits.fewest_transposed_rows, math.ceil(tile.largest / 1024))
+    rows = min(rows, max(2 * limits.transposed_tile // tile.largest, fewest))
+    threads = _within(rows * tile.largest // limits.thread_elements, limits.threads, limits.loop_threads)
     stages = loads.stages(tile.changed(rows=rows)) if section.sums_rows and not tile.tiling.looped else 1
     return replace(tile.tiling, schedule="transposed", rows=rows, stages=stages, wanted_threads=threads)
 
@@ -256,6 +256,8 @@ def _with_more_rows(tile: Footprint) -> Footprint:
         return tile
     if tile.is_wide_sum:
         budget = limits.summing_thread_bytes * threads if tile.fullness > limits.summing_fullness else 0
+    elif tile.section.groups and not tile.section.sums_rows:  # More rows share the loads of their sample's tables.
+        budget *= 2
     # A tile may be far larger than what it loads, as where a row's one gradient is spread over its columns.
     fitting = budget // max(tile.moved(tile.streams), tile.largest)
     rows = max(power_of_two(fitting + 1) // 2, tile.least // tile.largest, 1)

@@ -52,9 +52,10 @@ class Thresholds:
 
     # Tensors that lie along the rows.
     transposed_rows: tuple[int, int] = (256, 64)  # In a tile: if all tensors lie so, and if some lie along the columns.
-    fewest_transposed_rows: int = 16  # These fill a sector of 32 bytes. Half as many are still better than a loop.
-    transposed_tile: int = 4096  # Elements.
-    largest_transposed_tile: int = 16_384  # Where columns are reduced. With the fewest rows, twice that.
+    transposed_tile: int = 4096  # Elements, and twice that where columns are reduced.
+    fewest_transposed_rows: tuple[int, ...] = (16, 8)  # `by_count` of 1,024 columns. Sixteen fill a sector of 32 bytes.
+    widest_transposed: int = 4096  # A wider row is looped over, in these steps:
+    transposed_step: int = 256
 
     # Adding up partial sums: elements in a tile, and the fewest and the most partial sums in it.
     column_tile: tuple[int, int, int] = (2**20, 8, 256)
@@ -113,7 +114,7 @@ H100 = Tuning(
         resident_widths=(32_768, 16_384, 16_384, 16_384, 8192),
         loop_steps=(8192,),
         transposed_tile=2048,
-        largest_transposed_tile=8192,
+        widest_transposed=1024,
         tolerated_spill=1.75,  # A backward that spills a little beats a loop: 77% against 58% at width 8192.
     ),
 )

@@ -1,0 +1,177 @@
+"""Prepare a captured graph's convolutions, so that all between two of them becomes one chain.
+
+A convolution's bias becomes an addition of its own, as it is within PyTorch. Its input becomes channels-last, which
+cuDNN would otherwise transpose to and from. That layout then spreads through the row operations. Memory that any other
+operation reads, or that leaves the graph, is *fixed*: it is put back into eager PyTorch's layout where it is made.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from ..graph import strides
+from ..graph.tree import tensors_in
+from ..internals import dynamo, pytorch
+from ..internals.dynamo import set_value, value_of
+from ..kernel.launch import driver
+from ..tracing.arguments import example_value
+from .roles import Operation, Role, classify, is_ordinary, name_of, storages_of
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_CONVOLUTION = inspect.signature(lambda input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: None)
+_PAD = inspect.signature(F.pad)
+_TAKES_ANY_LAYOUT = re.compile(r"conv(_transpose)?[23]d|linear|_?(adaptive_)?(max|avg)_pool[23]d")
+_SEES_LAYOUT = re.compile(r".*stride.*|is_contiguous|storage_offset|view_as_(real|complex)|update_part")
+_COPIES_BY_LAYOUT = ("reshape", "reshape_as", "flatten", "contiguous")
+
+
+def prepare(graph: fx.Graph) -> None:
+    if not any(map(_is_convolution, graph.nodes)):
+        return
+    operations = classify(graph)
+    # Values are computed again below, which needs the same grad mode and autocast throughout.
+    if not any(x.role is Role.BARRIER and not node.all_input_nodes for node, x in operations.items()):
+        _Rewriter(graph, operations).run()
+
+
+def keep_sizes_open(operations: dict[fx.Node, Operation]) -> None:
+    """A view that makes an image of a row of tokens spells out its size. Within a chain, each size would compile."""
+    if not any(map(_is_convolution, operations)):
+        return
+    for node, operation in operations.items():
+        if operation.role is Role.FREE and name_of(node) in ("view", "reshape", "unflatten"):
+            source, result = value_of(node.all_input_nodes[0]), value_of(node)
+            if source.ndim == 3 < result.ndim:
+                operations[node] = Operation(Role.FIXED)
+
+
+def _is_convolution(node: fx.Node) -> bool:
+    """One that goes to cuDNN in any layout. A depthwise one has kernels of its own, which add its bias."""
+    if node.target not in (torch.conv2d, torch.conv3d):
+        return False
+    given, result = _CONVOLUTION.bind(*node.args, **node.kwargs).arguments, value_of(node)
+    is_batched = result.ndim == value_of(given["weight"]).ndim
+    is_plain = all(map(is_ordinary, tensors_in([value_of(x) for x in node.all_input_nodes])))
+    is_narrow = result.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    return (
+        is_batched and is_plain and is_narrow and given.get("groups", 1) == 1 and bool(driver.target_of(result.device))
+    )
+
+
+def _fixed_storages(operations: Mapping[fx.Node, Operation]) -> set[Any]:
+    fixed, holders = set(), defaultdict[Any, list[fx.Node]](list)
+    for node, operation in operations.items():
+        is_known = operation.role is Role.FREE or (operation.role is Role.ROW and isinstance(value_of(node), Tensor))
+        if not (is_known or _TAKES_ANY_LAYOUT.fullmatch(name_of(node))) or _SEES_LAYOUT.fullmatch(name_of(node)):
+            fixed |= {storage for other in node.all_input_nodes for storage in storages_of(other)}
+        for storage in storages_of(node):
+            holders[storage].append(node)
+    # In another layout a view may become a copy, and a copy a view. A change in place would show that.
+    for storage, (first, *later) in holders.items():
+        changes = [operations[node].updates for node in later]
+        if any(changes) and (not all(changes) or name_of(first) in _COPIES_BY_LAYOUT):
+            fixed.add(storage)
+    return fixed
+
+
+class _Rewriter:
+    def __init__(self, graph: fx.Graph, operations: Mapping[fx.Node, Operation]) -> None:
+        self.graph, self.operations, self.fixed = graph, operations, _fixed_storages(operations)
+        self.moved: set[fx.Node] = set()  # Those that may lie otherwise than in eager PyTorch.
+
+    def run(self) -> None:
+        for node, operation in list(self.operations.items()):
+            eager, is_fixed = value_of(node), not self.fixed.isdisjoint(storages_of(node))
+            is_view = operation.role is Role.FREE or operation.updates
+            reads_moved = not self.moved.isdisjoint(node.all_input_nodes[: 1 if is_view else None])
+            if _is_convolution(node):
+                node = self._convolve(node)
+            elif not (reads_moved and tensors_in(eager)) or name_of(node) == "linear":
+                continue
+            elif is_view and node.target == "contiguous":  # It did nothing, and nothing needs it to now.
+                node.replace_all_uses_with(node.all_input_nodes[0])
+                self.graph.erase_node(node)
+                continue
+            else:
+                if node.target in ("view", "view_as") and value_of(node.all_input_nodes[0]).dtype == eager.dtype:
+                    node.target = str(node.target).replace("view", "reshape")
+                    node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
+                dynamo.compute_value(node)
+            node.meta["takes_any_layout"] = True
+            self._put_back(node, eager) if is_fixed else self.moved.add(node)
+
+    def _convolve(self, node: fx.Node) -> fx.Node:
+        given, result = _CONVOLUTION.bind(*node.args, **node.kwargs), value_of(node)
+        given.apply_defaults()
+        named, add = given.arguments, self._adder(node)
+        self._take_padding(node, named)
+        with self.graph.inserting_before(node):
+            named["input"] = add("contiguous", named["input"], memory_format=_FORMATS[result.ndim])
+        bias, named["bias"] = named["bias"], None
+        node.args, node.kwargs = given.args, {}
+        dynamo.compute_value(node)
+        if bias is not None:
+            users = list(node.users)
+            with self.graph.inserting_before(node.next):
+                bias = add("to", bias, result.dtype) if value_of(bias).dtype != result.dtype else bias
+                biased = add("add", node, add("view", bias, -1, *[1] * (result.ndim - 2)))
+            for user in users:
+                user.replace_input_with(node, biased)
+            return biased
+        return node
+
+    def _take_padding(self, node: fx.Node, named: dict[str, Any]) -> None:
+        """A convolution pads both ends of an axis with zeros at no cost."""
+        pad, axes = named["input"], value_of(node).ndim - 2
+        if pad.target not in (F.pad, pytorch.pad) or len(pad.users) > 1 or isinstance(named["padding"], str):
+            return
+        given = _PAD.bind(*pad.args, **pad.kwargs).arguments
+        amounts, own = [*given["pad"], 0, 0, 0, 0][: 2 * axes], named["padding"]
+        own = [own] * axes if isinstance(own, int) else list(own) * (axes // len(own))
+        is_zeros = given.get("mode", "constant") == "constant" and given.get("value") in (None, 0)
+        is_next = pad.next is node  # Nothing can have changed its input in between.
+        if not (
+            is_zeros
+            and is_next
+            and len(given["pad"]) <= 2 * axes
+            and all(type(n) is int and n >= 0 for n in [*amounts, *own])
+        ):
+            return
+        both = list(map(min, amounts[::2], amounts[1::2]))
+        named["padding"] = [a + b for a, b in zip(own, reversed(both))]
+        if any(rest := [amount - both[place // 2] for place, amount in enumerate(amounts)]):
+            pad.args, pad.kwargs = (given["input"], rest), {}
+            dynamo.compute_value(pad)
+        else:
+            named["input"] = given["input"]
+
+    def _put_back(self, node: fx.Node, eager: Tensor) -> None:
+        order = strides.memory_order(*(list(map(example_value, sizes)) for sizes in (eager.shape, eager.stride())))
+        users, add = list(node.users), self._adder(node)
+        method = "clone" if name_of(node) in _COPIES_BY_LAYOUT else "contiguous"
+        with self.graph.inserting_before(node.next):
+            is_plain = order == tuple(range(eager.ndim))
+            result = add(
+                method, node if is_plain else add("permute", node, order), memory_format=torch.contiguous_format
+            )
+            result = result if is_plain else add("permute", result, tuple(map(order.index, range(eager.ndim))))
+        for user in users:
+            user.replace_input_with(node, result)
+        set_value(result, eager)
+
+    def _adder(self, origin: fx.Node) -> Callable[..., fx.Node]:
+        def add(method: str, *args: Any, **kwargs: Any) -> fx.Node:
+            node = self.graph.call_method(method, args, kwargs)
+            node.meta |= {key: origin.meta.get(key) for key in ("stack_trace", "nn_module_stack")}
+            dynamo.compute_value(node)
+            return node
+
+        return add

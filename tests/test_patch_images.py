@@ -1,0 +1,136 @@
+"""Convolutional models under `fc.patch`: channels-last within, and as before to all that can see them."""
+
+import copy
+
+import diffusers
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from models import ready
+from support import BF16, FP32, assert_accurate, randn, tensors
+from test_patch_stays_on import close
+from torch import nn
+
+import fusechain as fc
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+def autoencoder_kl():
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
+    return diffusers.AutoencoderKL(block_out_channels=(8, 8), layers_per_block=0, norm_num_groups=4, **blocks)
+
+
+def wan():
+    return diffusers.AutoencoderKLWan(8, z_dim=4, dim_mult=[1, 2], num_res_blocks=0, temperal_downsample=[True])
+
+
+def ltx():
+    layers = dict.fromkeys(["layers_per_block", "decoder_layers_per_block"], (1, 1))
+    widths = dict.fromkeys(["block_out_channels", "decoder_block_out_channels"], (8,))
+    scaling = dict.fromkeys(["spatio_temporal_scaling", "decoder_spatio_temporal_scaling"], (True,))
+    blocks = {"down_block_types": ("LTXVideoDownBlock3D",), "upsample_residual": (True,), "upsample_factor": (1,)}
+    return diffusers.AutoencoderKLLTXVideo(latent_channels=4, patch_size=2, **layers, **widths, **scaling, **blocks)
+
+
+def hunyuan_video():
+    blocks = {"down_block_types": ("HunyuanVideoDownBlock3D",) * 2, "up_block_types": ("HunyuanVideoUpBlock3D",) * 2}
+    sizes = {"block_out_channels": (8, 8), "layers_per_block": 0, "norm_num_groups": 4, "spatial_compression_ratio": 2}
+    return diffusers.AutoencoderKLHunyuanVideo(latent_channels=4, **blocks, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("make", "size"), [(autoencoder_kl, (4, 4)), (wan, (3, 2, 2)), (ltx, (2, 2, 2)), (hunyuan_video, (2, 2, 2))]
+)
+@torch.no_grad()
+def test_a_decoder_is_one_chain_between_convolutions(make, size):
+    torch.manual_seed(0)
+    vae, latent = ready(make(), BF16), randn(1, 4, *size)
+    expected, exact = vae.decode(latent).sample, copy.deepcopy(vae).float().decode(latent.float()).sample
+    layouts = {name: value.stride() for name, value in vae.state_dict().items()}
+    report = fc.patch(vae)
+    assert_accurate(found := vae.decode(latent).sample, expected, exact)
+    assert found.is_contiguous() == expected.is_contiguous()
+    assert layouts == {name: value.stride() for name, value in vae.state_dict().items()}
+    assert report.fused_share > 0.95 and report.launches_after < 0.3 * report.launches_before, report
+
+
+@torch.no_grad()
+def test_encoding_with_tiles_and_slices():
+    vae, images = ready(autoencoder_kl(), FP32), randn(2, 3, 12, 8, dtype=FP32)
+    vae.enable_tiling()
+    vae.enable_slicing()
+    vae.tile_sample_min_size, vae.tile_latent_min_size = 8, 4
+    expected = vae.encode(images).latent_dist.mean
+    report = fc.patch(vae)
+    close(vae.encode(images).latent_dist.mean, expected)
+    assert report.fused_share > 0.95, report
+
+
+def test_a_resnet_keeps_its_gradients():
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
+    model = ready(transformers.ResNetModel(config), FP32)
+    assert fc.verify(model, randn(2, 3, 16, 16, dtype=FP32))
+
+
+class Exposed(nn.Module):
+    """Each of its uses of a convolution's result could tell the layout."""
+
+    def __init__(self, use):
+        super().__init__()
+        self.first, self.second, self.use = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 3), use
+
+    def forward(self, x):
+        y = self.first(x).tanh()
+        return self.use(y), self.second(F.pad(y, (1, 2, 1, 1)))
+
+
+def through_a_view(y):
+    y.view(2, -1)[:, :7] = 3
+    return y * 2
+
+
+def into_a_copy(y):
+    rows = y.permute(0, 2, 3, 1).reshape(-1, 4)
+    return rows.mul_(2) + 1
+
+
+USES = {
+    "returned": lambda y: (y, y[:, 1:], y.flatten(1)),
+    "viewed": lambda y: y.view(2, -1) * 2,
+    "copied": lambda y: (y.permute(0, 2, 3, 1).contiguous(), y.permute(0, 2, 3, 1).contiguous()),
+    "strided": lambda y: y.as_strided((5, 3), (7, 2)) + 1,
+    "random": lambda y: F.dropout(y, 0.5, training=True),
+    "changed through a view": through_a_view,
+    "changed in a copy": into_a_copy,
+}
+
+
+@pytest.mark.parametrize("name", USES)
+@torch.no_grad()
+def test_the_layout_between_convolutions_doesnt_show(name):
+    model, x = ready(Exposed(USES[name]), FP32), randn(2, 4, 6, 8, dtype=FP32)
+
+    def run():
+        torch.manual_seed(0)
+        found = tensors(model(x))
+        return found, [(y.stride(), [y.untyped_storage() is other.untyped_storage() for other in found]) for y in found]
+
+    (expected, facts), report = run(), fc.patch(model)
+    found, ours = run()
+    close(found, expected)
+    assert ours == facts and any("contiguous" in entry.operations for entry in report.fused), report
+    model.first.register_forward_hook(lambda module, args, y: facts.append(y.is_contiguous()))
+    close(run()[0], expected)
+    assert facts[-1] is True
+
+
+@torch.no_grad()
+def test_whispers_transposed_stream_is_fused():
+    sizes = {"encoder_layers": 2, "decoder_layers": 1, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    config = transformers.WhisperConfig(d_model=16, num_mel_bins=4, max_source_positions=8, encoder_ffn_dim=32, **sizes)
+    encoder, sound = ready(transformers.WhisperModel(config).encoder, FP32), randn(2, 4, 16, dtype=FP32)
+    expected, report = encoder(sound)[0], fc.patch(encoder)
+    close(encoder(sound)[0], expected)
+    assert any(entry.operations == "add layer_norm" for entry in report.fused), report
