@@ -28,6 +28,7 @@ from .roles import (
     classify,
     is_product,
     name_of,
+    origin_of,
     places_of,
     storages_of,
 )
@@ -251,8 +252,7 @@ class _Rewriter:
 
 
 def _start(group: Group) -> tuple[str, ...]:
-    """The modules and the lines that led to it."""
-    return *(group.rows[0].meta.get("nn_module_stack") or ()), *places_of(group.rows[0])
+    return origin_of(group.rows[0])
 
 
 def _describe(node: fx.Node) -> Any:

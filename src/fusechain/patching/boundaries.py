@@ -19,7 +19,7 @@ from torch.nn import Module
 
 from ..internals import dynamo, pytorch
 from . import kv_cache
-from .roles import places_of
+from .roles import origin_of
 from .wrappers import wrappers_of
 
 LINE_NODES = 64  # From one line, once sizes have changed. More come from a loop over tokens.
@@ -112,7 +112,7 @@ def screened(backend: Callable[..., Any], module: fx.GraphModule, inputs: Any) -
     is_open = any(
         isinstance(size, torch.SymInt) for node in nodes for size in getattr(dynamo.value_of(node), "shape", ())
     )
-    lines = Counter(places_of(node)[-1] for node in nodes if node.op.startswith("call") and node.stack_trace)
+    lines = Counter(origin_of(node) for node in nodes if node.op.startswith("call") and node.stack_trace)
     if is_open and max(lines.values(), default=0) > LINE_NODES:
         raise NotImplementedError("it has a long loop and changing sizes, so what it calls is captured apart")
     return backend(module, inputs)

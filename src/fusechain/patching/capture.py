@@ -77,7 +77,9 @@ class Capture(dynamo.Capturer):
             return self._settle(code, f"it was captured {CAPTURES} times, and other calls run in PyTorch")
         if _log.isEnabledFor(logging.INFO):
             _log.info("capturing %s: %s", _name(code), self.why_missed(frame))
-        shapes = [x.shape for x in tensors_in(arguments)]
+        # A cache in a list may only be filling up, as that of a video decoder does in its first calls.
+        is_early = self.count(code) < 3
+        shapes = [x.shape for x in tensors_in([x for x in arguments if not (is_early and type(x) is list)])]
         earlier = self._shapes.setdefault((id(code), *map(len, shapes)), shapes)
         self.opens_sizes |= earlier != shapes  # Once one size has changed, the others will.
         options: Any = {"open_sizes": self.opens_sizes, "open_ints": boundaries.layer_numbers(modules)}

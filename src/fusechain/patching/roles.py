@@ -90,6 +90,11 @@ def places_of(node: fx.Node) -> list[str]:
     return [place(*frame) for frame in own or frames[-1:] or [(user_frame().f_code.co_filename, user_frame().f_lineno)]]
 
 
+def origin_of(node: fx.Node) -> tuple[str, ...]:
+    """The modules and the lines that led to it. Only a loop gives many nodes the same."""
+    return *(node.meta.get("nn_module_stack") or ()), *places_of(node)
+
+
 def bytes_moved(operands: Iterable[Tensor], results: Iterable[Tensor]) -> int:
     """By one operation of eager PyTorch. A look-up reads only as much of its table as it returns."""
 

@@ -80,6 +80,13 @@ def _relu6(x: Node) -> Node:
     return where(greater_equal(x, 6), 6, relu(x, 0))
 
 
+def _hardtanh(x: Node, low: Node, high: Node) -> Node:
+    """Unlike `clamp`, it has no slope at its bounds."""
+    if not x.dtype.is_floating_point:
+        raise UnsupportedError(f"hardtanh of {x.dtype}")
+    return where(greater_equal(x, high), high, where(greater_equal(low, x), low, x))
+
+
 def _expm1(x: Node) -> Node:
     # Near zero, exp(x) - 1 cancels. It equals this product, which doesn't.
     return where(less(absolute(x), 1), mul(tanh(mul(x, 0.5)), add(exp(x), 1)), sub(exp(x), 1))
@@ -87,6 +94,7 @@ def _expm1(x: Node) -> Node:
 
 decomposes("expm1")(lambda x: as_eager(_expm1, x, floating=True))
 decomposes("relu6")(lambda x: as_eager(_relu6, x))
+decomposes("hardtanh")(lambda x, min_val=-1.0, max_val=1.0: as_eager(_hardtanh, x, min_val, max_val))
 decomposes("mish")(lambda x: as_eager(lambda x: mul(x, tanh(_softplus(x))), x))
 decomposes("logsigmoid")(lambda x: as_eager(lambda x: sub(minimum(x, 0), log1p(exp(neg(absolute(x))))), x))
 

@@ -187,7 +187,6 @@ class Arguments:
         if len(self.operands) in self._unbatched:
             known.pin(shape[0])
         layout = strides.of_tensor(shape, actual, steps, len(self.operands))
-        known.meets_image |= tensor.ndim >= 4 and layout.order[-1] == 1  # It is channels-last.
         gaps = {Expr("stride", (len(self.operands), axis)): step for axis, step in enumerate(steps)}
         known.hints |= {symbol: step for symbol, step in gaps.items() if symbol in layout.steps}
         node = buffer(name, shape, tensor.dtype, layout.order)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..graph import expr, sizes, tree
+from ..graph import expr, sizes, strides, tree
 from ..graph.chain import Chain, rewrite, topological
 from ..graph.code import Code
 from ..graph.errors import UnsupportedError
@@ -19,7 +19,7 @@ from ..graph.expr import Expr, Shape, Size
 from ..graph.nodes import Node
 from ..graph.tree import leaves, map_leaves
 from . import effects, guards, logits
-from .arguments import Arguments, Input, same_view
+from .arguments import Arguments, Input, example_value, same_view
 from .closure_scan import ClosureScan
 from .proxy import Unreadable
 from .results import Results
@@ -54,8 +54,11 @@ def trace(
 
     def attempt(merged: Sequence[torch.Tensor] = ()) -> Trace:
         arguments = functools.partial(Arguments, device=device, merged=merged, unbatched=unbatched)
-        traced, meets_image = _trace(function, args, kwargs, arguments(Code(RESERVED)))
-        return _trace(function, args, kwargs, arguments(Code(RESERVED), has_images=True))[0] if meets_image else traced
+        if not any(map(_is_channels_last, tree.tensors_in([args, kwargs]))):
+            traced, meets_image = _trace(function, args, kwargs, arguments(Code(RESERVED)))
+            if not meets_image:
+                return traced
+        return _trace(function, args, kwargs, arguments(Code(RESERVED), has_images=True))[0]
 
     traced = effects.unless_repeated(attempt)
     # A write must show in every argument that is the same view, so those become one operand.
@@ -88,6 +91,12 @@ def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments
         return _finish(name, returned, arguments, tracer, known), has_image
     finally:
         sizes.ACTIVE.reset(token)
+
+
+def _is_channels_last(x: torch.Tensor) -> bool:
+    if x.ndim < 4 or x.layout != torch.strided or x.is_nested:
+        return False
+    return strides.memory_order(*(list(map(example_value, each)) for each in (x.shape, x.stride())))[-1] == 1
 
 
 def _reduces_channels(shape: Shape, known: sizes.Sizes) -> bool:
