@@ -119,7 +119,8 @@ def compute_value(node: fx.Node) -> None:
     """From its operands' fake values, by PyTorch's rules in Python, which take open sizes."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
     function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
-    with tensors_in([args, kwargs])[0].fake_mode, _dynamo.python_dispatcher():  # type: ignore[attr-defined]
+    mode = getattr(tensors_in([args, kwargs])[0], "fake_mode", contextlib.nullcontext())  # A subclass has none.
+    with mode, _dynamo.python_dispatcher():
         set_value(node, function(*args, **kwargs))
 
 

@@ -42,6 +42,7 @@ TRACER_TENSORS = {
 pad = find("torch._C._nn:pad", torch.nn.functional.pad)  # What Dynamo records for `F.pad`.
 
 
+scaled_mm, int_mm = find("torch:_scaled_mm"), find("torch:_int_mm")  # As torchao calls them.
 top_function_mode = find("torch.overrides:_get_current_function_mode")
 
 

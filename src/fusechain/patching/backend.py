@@ -17,7 +17,7 @@ from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
 from ..kernel.launch import driver
 from ..runtime.compiled import arguments_of, fused_function_of
-from . import convolutions, cutting, tidying
+from . import convolutions, cutting, quantized, tidying
 from .cutting import Group
 from .report import COMPILED, ONE_KERNEL, Entry, Record, Report
 from .roles import (
@@ -114,6 +114,7 @@ class _Rewriter:
     def __init__(self, module: fx.GraphModule, record: Record, shared: Subgraphs | None) -> None:
         self.module, self.record = module, record
         tidying.drop_logging(module.graph)
+        quantized.prepare(module.graph)
         tidying.name_sizes(module.graph)
         tidying.bind_replaced(module.graph)
         tidying.name_updated_parts(module.graph)

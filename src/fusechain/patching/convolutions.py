@@ -23,7 +23,7 @@ from ..internals import dynamo, pytorch
 from ..internals.dynamo import set_value, value_of
 from ..kernel.launch import driver
 from ..tracing.arguments import example_value
-from .roles import Operation, Role, classify, is_ordinary, name_of, storages_of
+from .roles import Operation, Role, adopted, classify, is_ordinary, name_of, storages_of
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTION = inspect.signature(lambda input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: None)
@@ -38,7 +38,7 @@ def prepare(graph: fx.Graph) -> None:
         return
     operations = classify(graph)
     # Values are computed again below, which needs the same grad mode and autocast throughout.
-    if not any(x.role is Role.BARRIER and not node.all_input_nodes for node, x in operations.items()):
+    if not any(x.is_switch(node) for node, x in operations.items()):
         _Rewriter(graph, operations).run()
 
 
@@ -169,9 +169,6 @@ class _Rewriter:
 
     def _adder(self, origin: fx.Node) -> Callable[..., fx.Node]:
         def add(method: str, *args: Any, **kwargs: Any) -> fx.Node:
-            node = self.graph.call_method(method, args, kwargs)
-            node.meta |= {key: origin.meta.get(key) for key in ("stack_trace", "nn_module_stack")}
-            dynamo.compute_value(node)
-            return node
+            return adopted(self.graph.call_method(method, args, kwargs), origin)
 
         return add

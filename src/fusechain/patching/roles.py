@@ -26,6 +26,7 @@ from ..kernel.launch import driver
 from ..runtime.compiled import fused_function_of
 from ..steps import DECOMPOSITIONS
 from ..steps.picking import MOST_COLUMNS
+from ..steps.quantization import for_thin_product
 from ..tracing.arguments import PLAIN, Arguments, example_value
 from ..tracing.frames import user_frame
 from ..tracing.proxy import Proxy, Unreadable
@@ -33,7 +34,7 @@ from ..tracing.torch_mode import Tracer
 from .report import place
 
 PRODUCTS = re.compile(
-    r"linear|matmul|einsum|(_grouped_|grouped_|_scaled_|add|badd)?b?mm|grouped_mm_.*|conv.*|.*attention.*"
+    r"linear(_in_fp32)?|matmul|einsum|(_grouped_|grouped_|_scaled_|integer_|add|badd)?b?mm|grouped_mm_.*|conv.*|.*attention.*"
 )
 _QUIET = re.compile(r"(batch|instance)_norm|embedding")  # These may change an operand: statistics, or by `max_norm`.
 _OURS, _PYTORCHS = (f"{Path(file).parents[up]}{os.sep}" for file, up in [(__file__, 1), (torch.__file__, 0)])
@@ -57,6 +58,10 @@ class Operation:
     updates: bool = False  # It changes its first argument.
     is_optional: bool = False  # If its group is refused, the others are tried without it.
     ends_chain: bool = False  # Only a later launch can read its result.
+
+    def is_switch(self, node: fx.Node) -> bool:
+        """Whether it may switch a mode, such as autocast."""
+        return self.role is Role.BARRIER and not node.all_input_nodes
 
 
 def symbol_of(size: Any) -> Any:
@@ -93,6 +98,13 @@ def places_of(node: fx.Node) -> list[str]:
 def origin_of(node: fx.Node) -> tuple[str, ...]:
     """The modules and the lines that led to it. Only a loop gives many nodes the same."""
     return *(node.meta.get("nn_module_stack") or ()), *places_of(node)
+
+
+def adopted(node: fx.Node, origin: fx.Node) -> fx.Node:
+    """A new node, with its fake value, and the place in the model of the node that it stands for."""
+    node.meta |= {key: origin.meta.get(key) for key in ("stack_trace", "nn_module_stack")}
+    dynamo.compute_value(node)
+    return node
 
 
 def bytes_moved(operands: Iterable[Tensor], results: Iterable[Tensor]) -> int:
@@ -178,7 +190,9 @@ def _classify(node: fx.Node, is_alias: bool) -> Operation:
         is_pure = _is_known(node) and tensors_in(value) and not is_alias and not _QUIET.search(name_of(node))
         role = Role.FIXED if is_pure and not node.is_impure(impure_random=False) else Role.BARRIER
         changes = name_of(node).endswith(("_", "setitem")) or "out" in node.kwargs
-        if is_product(node) or not (changes or (tensors_in(value) and not is_alias)):
+        if name_of(node) == "linear" and not is_ordinary(weight := value_of(node.all_input_nodes[1])):
+            return Operation(role, f"its weight is a {type(weight).__name__}, in a scheme that isn't fused", 1)
+        if is_product(node) or node.target is getattr or not (changes or (tensors_in(value) and not is_alias)):
             return Operation(role)
         return Operation(role, re.sub(r"^fuse can't trace .*?: |; call it outside.*", "", str(error)), 1)
 
@@ -189,9 +203,8 @@ def _is_sole_write(node: fx.Node) -> bool:
     return bool(target and target.meta.get("is_cache") and len(target.users) == 1)
 
 
-def _is_for_one_token(node: fx.Node) -> bool:
+def has_few_rows(result: Tensor) -> bool:
     """Whether a product has few rows, as in decoding, and will go on having them."""
-    result = value_of(node)
     if result.requires_grad or not result.is_floating_point():
         return False
     rows = result.shape[:-1]
@@ -207,8 +220,8 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_known(node: fx.Node) -> bool:
-    """Whether it is one of Python's or PyTorch's plain functions, which run no code of the model."""
-    is_python = getattr(node.target, "__module__", None) in _PYTHON
+    """Whether it is one of Python's, PyTorch's or patching's plain functions, which run no code of the model."""
+    is_python = getattr(node.target, "__module__", None) in (*_PYTHON, "fusechain.patching.quantized")
     return node.op == "call_method" or is_python or dynamo.is_plain_function(node.target)
 
 
@@ -255,10 +268,10 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
         # A view is made when it is needed, but one that reads its place from a tensor must read that now.
         indices = tensors_in([value_of(other) for other in node.all_input_nodes[1:]])
         return Operation(Role.FIXED if any(not x.ndim for x in indices) else Role.FREE)
-    if _is_sole_write(node):
+    if _is_sole_write(node) or function is for_thin_product:
         return Operation(Role.ROW, launches=1, ends_chain=True)
     if any(isinstance(step, Product) for step in steps):
-        if not _is_for_one_token(node) or "out" in node.kwargs:
+        if not has_few_rows(value_of(node)) or "out" in node.kwargs:
             raise UnsupportedError("cuBLAS is faster")
         return Operation(Role.ROW, reduces=True, is_optional=True)
     is_look_up = any(isinstance(step, Gather | Pick) for step in steps)

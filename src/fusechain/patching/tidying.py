@@ -152,7 +152,7 @@ def redirect_updates(operations: dict[fx.Node, Operation]) -> None:
         -1
     )  # The last change of a mode, such as the grad mode. A new tensor would lack the history of one from before it.
     for node, operation in operations.items():
-        switch = order[node] if operation.role is Role.BARRIER and not node.all_input_nodes else switch
+        switch = order[node] if operation.is_switch(node) else switch
         if operation.updates:
             target: Any = node.args[0]
             aliases = [alias for storage in storages_of(target) for alias in holders.get(storage, ())]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from ..graph import expr, sizes
 from ..graph.errors import UnsupportedError
@@ -12,7 +15,7 @@ from ..graph.nodes import Node, Product, reshape
 from .arithmetic import add
 from .casts import as_eager, cast, wide
 from .reductions import total
-from .registry import decomposes, gradients
+from .registry import decomposes, gradients, traceable
 from .views import permute
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -46,6 +49,15 @@ def _linear(input: Node, weight: Node, bias: Node | None = None) -> Node:
     if bias and (bias.ndim != 1 or known.pin(bias.shape[0]) != outputs):
         return as_eager(add, product(*operands[:2]), operands[2])
     return product(*operands)
+
+
+@traceable
+def linear_in_fp32(x: Tensor, weight: Tensor) -> Tensor:
+    """For 16-bit operands, with the sums left unrounded. Only a thin product is fast."""
+    return F.linear(x.float(), weight.float())
+
+
+decomposes(linear_in_fp32)(lambda x, weight: replace(_linear(x, weight), dtype=torch.float32))
 
 
 @decomposes("matmul", "__matmul__", "mm", kind="product")

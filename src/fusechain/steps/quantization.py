@@ -53,6 +53,15 @@ def _saturate(x: Node, dtype: torch.dtype) -> Node:
 
 
 @traceable
+def for_thin_product(values: Tensor) -> Tensor:
+    """Quantised values in fp16, which holds them exactly. A patched model's chain ends here."""
+    return values.half()
+
+
+decomposes(for_thin_product)(lambda values: cast(values, torch.float16))
+
+
+@traceable
 def fp4_codes(x: Tensor, scale: Tensor) -> Tensor:
     """``x / |scale|`` as e2m1 codes in int32: saturating, ties to even. NaN becomes a largest code."""
     # The values are 0, 0.5, 1, 1.5, 2, 3, 4 and 6. A tie goes down from an even code, and up from an odd one.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
@@ -17,7 +18,9 @@ from ...runtime.modes import unfused
 from ...tracing import effects
 from ...tracing.arguments import PLAIN
 from ...tracing.frames import user_frame
+from .. import quantized
 from ..report import place
+from ..roles import has_few_rows
 from .snapshot import Snapshot
 
 # What a step may ask of a tensor. Any other answer that isn't a tensor could depend on its values or its address.
@@ -69,6 +72,7 @@ class _Recorder(TorchFunctionMode):
         self.refusal: NotReplayableError | None = None
         self._given, self._snapshot, self._device, self._root = set(map(id, given)), snapshot, device, sys._getframe(1)
         self._nodes: dict[int, fx.Node] = {}
+        self._layers = quantized.Layers()
         self._kept: set[Any] = set()  # The memory of the model's own tensors.
         self._operators: int | None = None  # How many the running call has dispatched so far. None between calls.
 
@@ -92,6 +96,8 @@ class _Recorder(TorchFunctionMode):
         self._operators = (self._operators or 0) + 1
         if facts.waits or facts.is_random:
             self._refuse("waits for the GPU" if facts.waits else "draws random numbers")
+        if facts.written:
+            self._layers.shared.clear()
         if any(tensor.untyped_storage() in self._kept for tensor in facts.written):
             self._refuse("changes one of the model's own tensors")
 
@@ -128,10 +134,19 @@ class _Recorder(TorchFunctionMode):
             self._operators = None
             sys.setprofile(watcher)
 
+    def _quantized_linear(self, scheme: quantized.Scheme, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        key, rows, is_thin = self.node_of(x), x.shape[:-1], has_few_rows(x)
+        with self:
+            return self._layers.linear(key, scheme, rows, x, weight, bias, is_thin=is_thin)
+
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, tensors = getattr(func, "__name__", ""), tensors_in([args, kwargs])
         if name in _QUESTIONS and not isinstance(answer := func(*args, **kwargs), Tensor):
             return answer
+        if func is F.linear and (
+            scheme := quantized.scheme_of(*(given := quantized.linear_operands(*args, **kwargs))[:2])
+        ):
+            return self._quantized_linear(scheme, *given)
         operands, options = fx.node.map_aggregate((args, kwargs), self.node_of)
         result = func(*args, **kwargs)
         results = tensors_in(result)

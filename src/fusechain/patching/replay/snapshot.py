@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...graph import tree
+from ...tracing.arguments import PLAIN
 
 _DEPTH = 4  # How far into plain objects, such as a config, to look.
 _UNREAD = ("generation_config",)  # Users change it between calls, and no forward reads it.
@@ -42,6 +43,7 @@ class Snapshot:
         """Watch all that the value holds."""
         if isinstance(value, Tensor):
             self.tensors[id(value)] = value
+            self.add(None if type(value) in PLAIN else vars(value), depth)  # A quantised weight holds tensors.
         elif value is None or isinstance(value, int | float | str) or id(value) in self._seen or not depth:
             return
         elif isinstance(value, dict | list | set | deque | tuple):
@@ -52,7 +54,7 @@ class Snapshot:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 self.add(None if key in _UNREAD else item, depth)
         elif isinstance(value, types.FunctionType | types.MethodType):
-            for cell in value.__closure__ or ():
+            for cell in getattr(value, "__closure__", None) or ():
                 self._add_name(cell, "cell_contents", depth - 1)
         elif isinstance(value, nn.Module):
             if id(vars(value)) not in self._seen:
@@ -128,7 +130,7 @@ class Snapshot:
                 old.dtype,
                 old.device,
             )
-            return is_alike and not strictly and id(old) not in self._read
+            return is_alike and not strictly and type(old) in PLAIN and id(old) not in self._read
         is_comparable = isinstance(old, types.MethodType | types.BuiltinMethodType | bytes) or tree.is_constant(
             [new, old]
         )
