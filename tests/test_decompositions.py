@@ -186,6 +186,12 @@ def test_exact_gelu_differs_only_where_one_plus_erf_cancels():
     assert len(differing) <= 11 and (differing < -2).all()
 
 
+def test_gelu_by_tanh_equals_eagers_for_every_bf16_value():
+    x = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(BF16).nan_to_num()
+    differing = x[fc.fuse(lambda x: F.gelu(x, approximate="tanh"))(x) != F.gelu(x, approximate="tanh")]
+    assert not len(differing) if DEVICE == "cuda" else (differing < -2).all()  # The host's tanh has other last bits.
+
+
 def llama_block(x, residual, gate, scale, shift, w):
     h = residual + x * gate
     normed = w * (h.float() * torch.rsqrt(h.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(h.dtype)

@@ -21,6 +21,7 @@ from .bench.models import runner as model_runner
 from .bench.models.cases import CASES as STEPS
 from .bench.models.decoders import CASES as DECODERS
 from .bench.models.generation import CASES as GENERATIONS
+from .bench.models.generation import FP8_CASES
 from .bench.models.training import CASES as TRAININGS
 from .bench.record import WHOLE_CASE, Report, Row
 from .bench.suites import sweep
@@ -46,7 +47,7 @@ def _bench(args: argparse.Namespace) -> int:
     catalog = partial(sweep.catalog, args.sweep, seed) if args.sweep else suites.catalog
     cases, models = (
         catalog(),
-        {} if args.sweep else {case.name: case for case in (*STEPS, *TRAININGS, *DECODERS, *GENERATIONS)},
+        {} if args.sweep else {case.name: case for case in (*STEPS, *TRAININGS, *DECODERS, *GENERATIONS, *FP8_CASES)},
     )
     names = suites.select([*cases, *models], args.filters)
     if args.list:

@@ -40,6 +40,7 @@ cos: Step = libdevice_step("cos", lambda g, y, x: (neg(mul(g, sin(x))),))
 tanh: Step = libdevice_step("tanh", lambda g, y, x: (mul(g, fma(neg(y), y, 1)),))
 erf: Step = libdevice_step("erf", lambda g, y, x: (mul(g, mul(exp(neg(mul(x, x))), 2 / math.sqrt(math.pi))),))
 sigmoid: Step = Step("sigmoid", "device.sigmoid({0}, {native})", lambda g, y, x: (mul(g, mul(y, sub(1, y))),))
+_rough_tanh = Step("rough_tanh", "device.rough_tanh({0}, {native})", tanh.gradient)  # For a value that is added to 1.
 relu: Step = Step("relu", clamp_min.triton, lambda g, y, x, zero: (where(greater(x, 0), g, 0), None))
 
 for _step in (exp, exp2, log2, log1p, sin, cos, tanh, erf, sigmoid):
@@ -59,7 +60,7 @@ def _gelu(x: Node, approximate: str = "none") -> Node:
 
     def by_tanh(x: Node) -> Node:
         inner = mul(fma(mul(mul(x, x), x), 0.044715, x), math.sqrt(2 / math.pi))
-        return mul(mul(x, 0.5), add(tanh(inner), 1))
+        return mul(mul(x, 0.5), add(_rough_tanh(inner), 1))
 
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', but is {approximate!r}")

@@ -155,6 +155,16 @@ def sigmoid(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rough_tanh(x: tl.tensor, native: tl.constexpr) -> tl.tensor:
+    """libdevice's formula for large values, without its polynomial for small ones. The error is absolute, near 1e-7."""
+    if x.dtype == tl.float64:
+        return libdevice.tanh(x)
+    else:
+        size = tl.fma(sigmoid(tl.abs(x) * -2, native), -2.0, 1.0)
+        return tl.where(x < 0, size * -1, size)
+
+
+@triton.jit
 def _inverse(scale: tl.tensor) -> tl.tensor:
     """The hardware's estimate, refined. Unlike a full division it has no branch, which would hold up the loads."""
     rough = 1 / scale

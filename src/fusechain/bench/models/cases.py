@@ -48,6 +48,7 @@ class ModelCase:
     weight_bytes: int = 0
     gigabytes: float = 2  # Of the GPU's memory, that each contender holds.
     is_heavy: bool = False  # A step needs so much more that only one such may run at a time.
+    quantization: str = ""  # The name of torchao's config, which is applied by row.
     ways: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # Those that `speed_up` doesn't know.
 
     @property
@@ -59,11 +60,20 @@ class ModelCase:
         return "diffusers" if self.kind in (DIFFUSION, DECODER) else "transformers"
 
     def row(self) -> ModelRow:
-        skipped = "" if find_spec(self.package) else f"{self.package} is not installed"
+        needed = [self.package, *["torchao"] * bool(self.quantization)]
+        skipped = next((f"{package} is not installed" for package in needed if not find_spec(package)), "")
         return ModelRow(self.name, self.kind, skipped, tokens=self.size[-1], weight_bytes=self.weight_bytes)
 
     def shrunk(self) -> ModelCase:
-        return replace(self, shape=self.shape.shrunk(), size=tuple(min(n, 4) for n in self.size))
+        size, quantization = tuple(min(n, 4) for n in self.size), self.quantization and "Float8WeightOnlyConfig"
+        return replace(
+            self, shape=self.shape.shrunk(), size=size, quantization=quantization
+        )  # Dynamic FP8 needs a GPU.
+
+    def in_fp8(self, job: str) -> ModelCase:
+        return replace(
+            self, job=job, weight_bytes=self.weight_bytes // 2, quantization="Float8DynamicActivationFloat8WeightConfig"
+        )
 
     def contenders(self, rivals: Container[str]) -> list[str]:
         others = (COMPILE, EAGER) if self.package == "diffusers" or self.model is umt5 else (COMPILE, LIGER, EAGER)
@@ -83,6 +93,9 @@ class ModelCase:
         for parameter in model.parameters():
             if parameter.ndim == 1:  # Ones and zeros would hide a contender that leaves them out.
                 parameter.data += draw.near(0, len(parameter)) / 2
+        if self.quantization:
+            config = load(f"torchao.quantization.{self.quantization}")
+            load("torchao.quantization.quantize_")(model, config(granularity=load("torchao.quantization.PerRow")()))
         return model, *self.steps(model, draw)
 
     def steps(self, model: nn.Module, draw: Draw) -> tuple[Step, Step]:
@@ -225,3 +238,4 @@ CASES = [
     ModelCase("hunyuan_video", DIFFUSION, hunyuan_video, Shape(4, 24, 0), hunyuan_step, (5, 30, 52, 256), gigabytes=5),
     ModelCase("umt5", "prefill", umt5, Shape(layers=4, heads=64, mlp=10240), encode, (2, 512), gigabytes=3),
 ]
+CASES += [case.in_fp8(f"fp8_{case.job.partition('_')[0]}") for case in CASES if case.job in ("qwen3_prefill", "flux")]

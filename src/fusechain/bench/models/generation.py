@@ -92,3 +92,4 @@ DECODERS = {
 }
 # Sizes are the batch x the prompt's tokens x the new ones.
 CASES = [_case(*model, batch, context) for model in DECODERS.items() for context in (256, 4096) for batch in (1, 4, 16)]
+FP8_CASES = [_case("", DECODERS["llama_8b"], batch, 256).in_fp8("fp8_llama_8b") for batch in (1, 16)]

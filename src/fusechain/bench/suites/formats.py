@@ -1,5 +1,6 @@
 """Block-scaled formats and smoothing, at the end of a chain. A size is tokens x width."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -101,7 +102,24 @@ SMOOTH_INT8 = Job(
     operations=2,
 )
 
+
+def gelu_fp8_plain(x: Tensor) -> tuple[Tensor, Tensor]:
+    y = F.gelu(x, approximate="tanh").float()
+    scale = y.abs().amax(-1, keepdim=True).clamp(min=1e-6) / 448
+    return (y / scale).clamp(-448, 448).to(FP8), scale
+
+
+@fc.fuse
+def gelu_fp8(x: Tensor) -> fc.Quantized:
+    return fc.quantize(F.gelu(x, approximate="tanh"), FP8)
+
+
+GELU_FP8 = Job("gelu_fp8", lambda draw, *size: (draw(*size),), gelu_fp8_plain, partial(partial, gelu_fp8), operations=2)
+GELU_FP8_PLAIN = replace(GELU_FP8, name="gelu_fp8_plain", ours=partial(partial, fc.fuse(gelu_fp8_plain)))
+
 CASES = [
+    *GELU_FP8.cases(large=[(7800, 8960)]),
+    *GELU_FP8_PLAIN.cases(large=[(7800, 8960)]),
     *ADD_RMS_NORM_BLOCK_FP8.cases(small=[(32, 7168)], medium=[(1024, 7168)], large=[(16384, 7168)]),
     *SWIGLU_BLOCK_FP8.cases(large=[(8192, 14336)]),
     *RMS_NORM_MXFP8.cases(large=[(16384, 7168)]),

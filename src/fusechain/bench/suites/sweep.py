@@ -47,6 +47,7 @@ FORMS: list[tuple[Form, list[Job]]] = [
     (_width, [core.SWIGLU, core.SWIGLU_GPT_OSS, blocks.GEGLU, blocks.BIAS_GELU, blocks.SQUARED_RELU]),
     (_width, [core.QUANTIZE_STATIC, core.QUANTIZE_FP8, core.QUANTIZE_INT8, formats.SMOOTH_INT8, core.SWIGLU_FP8]),
     (_width, [core.ADD_RMS_NORM_FP8, core.BIAS_ADD_LAYER_NORM_INT8, blocks.ADA_LAYER_NORM, blocks.ADD_ADA_LAYER_NORM]),
+    (_width, [formats.GELU_FP8]),
     (partial(_width, multiple=32), [formats.RMS_NORM_MXFP8, formats.QUANTIZE_NVFP4]),
     (partial(_width, multiple=128), [formats.ADD_RMS_NORM_BLOCK_FP8, formats.SWIGLU_BLOCK_FP8]),
     (partial(_width, multiple=GROUP_SIZE), [blocks.GATED_GROUP_NORM]),

@@ -137,6 +137,7 @@ def thin_product(tile: Footprint) -> Tiling:
         (threads, step), stages = limits.one_row_steps[columns > limits.short_product], 1
         weight_rows, elements = limits.one_row_tile
         outputs = max(weight_rows, elements // power_of_two(min(columns, step))) // power_of_two(len(dots)) or 1
+        outputs *= 1 + any(load.dtype.itemsize == 1 for load in section.streamed_loads)  # For as many bytes in flight.
     else:
         is_tall = math.prod(axis.length for axis in free) >= limits.tall_product
         (step, stages), threads = limits.several_rows_steps[is_tall or len(dots) > 1], limits.several_rows_threads
