@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, FP32, assert_accurate, assert_agrees, compiled, eager, randn, tensors
+from support import BF16, FP32, assert_accurate, assert_agrees, check, compiled, eager, randn, tensors
 from test_backward import gradients
 
 import fusechain as fc
@@ -85,6 +85,11 @@ def test_a_groups_variance_is_stable(is_last):
     exact = F.group_norm(x.double(), 2)
     assert (fc.group_norm(x, 2) - exact).norm() < 1e-5 * exact.norm()
     assert fc.group_norm(x * 0 + 1234.5, 2).count_nonzero() == 0
+
+
+def test_a_scale_for_each_head_makes_no_image():
+    function = fc.fuse(lambda q, s: q * q.square().mean(-1, keepdim=True).rsqrt() * s)
+    check(function, randn(2, 4, 5, 128, dtype=FP32), randn(4, 1, 1, dtype=FP32))
 
 
 def test_the_module_loads_its_twins_state():

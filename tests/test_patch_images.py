@@ -1,5 +1,6 @@
 """Convolutional models under `fc.patch`: channels-last within, and as before to all that can see them."""
 
+import contextlib
 import copy
 
 import diffusers
@@ -96,7 +97,16 @@ def into_a_copy(y):
     return rows.mul_(2) + 1
 
 
+def after_its_copy(y):
+    rows = y.permute(0, 2, 3, 1) * 2
+    before = rows.contiguous()
+    rows += 1
+    return before * rows
+
+
 USES = {
+    "changed after its copy": after_its_copy,
+    "pooled with indices": lambda y: F.adaptive_max_pool2d(y * 2, 2, return_indices=True),
     "returned": lambda y: (y, y[:, 1:], y.flatten(1)),
     "viewed": lambda y: y.view(2, -1) * 2,
     "copied": lambda y: (y.permute(0, 2, 3, 1).contiguous(), y.permute(0, 2, 3, 1).contiguous()),
@@ -124,6 +134,24 @@ def test_the_layout_between_convolutions_doesnt_show(name):
     model.first.register_forward_hook(lambda module, args, y: facts.append(y.is_contiguous()))
     close(run()[0], expected)
     assert facts[-1] is True
+
+
+def test_gradients_lie_as_their_weights_and_an_input_may_change_after_its_padding():
+    class Padded(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(F.pad(x, (1, 1, 1, 1))).tanh()
+
+    model, found = ready(Padded(4, 4, 3), FP32), []
+    x = randn(2, 6, 6, 4, dtype=FP32).movedim(-1, 1).requires_grad_()
+    for layout in (torch.channels_last, torch.contiguous_format):
+        for mode in (fc.unfused, contextlib.nullcontext):
+            fc.patch(model)
+            with mode():
+                h = (x * 2).contiguous(memory_format=layout)
+                h += model(h)
+            found.append(torch.autograd.grad(h.square().sum(), model.weight)[0])
+        close(*found[-2:])
+    assert found[-1].stride() == found[-2].stride()
 
 
 @torch.no_grad()

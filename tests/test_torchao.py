@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 from models import language_model, tokens
-from support import DEVICE
+from support import DEVICE, eager, randn
 from torchao import quantization as ao
 
 import fusechain as fc
@@ -69,6 +69,25 @@ def test_generate_reads_the_quantised_weights_directly(kernels, quantized, schem
     assert report.replayed and not report.not_replayed, report
     thin = [kernel for kernel in kernels if any(section.dots for section in kernel.tilings)]
     assert thin and all(any(p.type in ("*u8", "*i8") for p in kernel.parameters) for kernel in thin)
+
+
+@pytest.mark.parametrize("scheme", ["fp8 by row", "int8"])
+@torch.no_grad()
+def test_open_sizes_and_a_transposed_input(quantized, scheme):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = quantized(scheme).lm_head
+
+        def forward(self, x):
+            return self.inner(x.mT.sin())
+
+    model = Layer()
+    report = fc.patch(model)
+    for shape in [(1, 64, 20), (1, 64, 21), (1, 64, 30), (1, 64, 5), (2, 64, 1), (3, 64, 1), (40, 64, 1)]:
+        x = randn(*shape)
+        assert_near(model(x), eager(model, x))
+    assert len(report.records) == 4 and "linear_in_fp32" not in report.records[-1].entries[0].operations, report
 
 
 @torch.no_grad()

@@ -23,7 +23,8 @@ class Sizes:
         self.doubtful: set[Expr] = set()  # Widths that may well turn out so. Reading a shape doesn't pin them.
         self.rows: set[Expr] = set()  # Sizes that are known to count rows, so that no reduction pins them.
         self.reduced: set[Expr] = set()
-        self.meets_image = False  # Whether the function treats some tensor as channels over height and width.
+        self.meets_image = False  # Whether it has used an operation that is only for images, such as a group norm.
+        self.meets_channel_table = False
         self.are_read = False  # Whether the function gets plain numbers, each with a guard, and no stand-ins.
 
     def new(self, hint: float, *, width: bool = False) -> Expr:
@@ -126,7 +127,7 @@ def _is_per_channel(shape: Shape, other: Shape) -> bool:
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result: list[Size] = [1] * max(map(len, shapes))
     if len(result) >= 4 and (known := ACTIVE.get()):
-        known.meets_image |= any(itertools.starmap(_is_per_channel, itertools.permutations(shapes, 2)))
+        known.meets_channel_table |= any(itertools.starmap(_is_per_channel, itertools.permutations(shapes, 2)))
     for shape in shapes:
         for axis in range(-len(shape), 0):
             a, b = result[axis], shape[axis]

@@ -43,9 +43,9 @@ def build(
         raise UnsupportedError(f"{chain.name} is too long a chain: split it in two") from None
     small = {expr.apply("lt", part.count(list(part.outer)), INT32_COUNT): None for parts in lowered for part in parts}
     fits_int32 = all(expr.substitute(tuple(small), values))
-    # A thread takes several rows at once if they are neighbours in memory, and each run of them is a multiple as long.
-    runs = [part.extents[part.rows[-1]] for parts in lowered for part in parts if part.is_transposed]
-    divisors = {run: math.gcd(expr.substitute(run, values), ROW_VECTOR) for run in runs}
+    runs = list({part.extents[part.rows[-1]]: None for parts in lowered for part in parts if part.is_transposed})
+    row_vector, is_that_vector = _row_vector(runs, values)
+    divisors = dict.fromkeys(runs, row_vector)
     launches: list[Kernel | Store] = []
     for stage, parts in zip(partition.stages, lowered):
         launches += stage.library
@@ -55,12 +55,22 @@ def build(
             name = code.name(f"{chain.name}{stage.suffix}_kernel")
             launches.append(_kernel(name, schedule(parts, layouts, target), code, parameters, target))
     guards = (*partition.products.guards, *(test for test in small if fits_int32 and isinstance(test, Expr)))
-    guards += tuple(
-        expr.apply("eq", expr.apply("mod", run, min(2 * n, ROW_VECTOR)), n % ROW_VECTOR) for run, n in divisors.items()
-    )
+    guards += is_that_vector
     operands = [node for x in launches if isinstance(x, Store) for node in (x.target, *x.value.operands)]
     traffic = expr.total(*map(_traffic, lowered), *(expr.product(*x.shape, x.dtype.itemsize) for x in operands))
     return Build(tuple(launches), layouts, tuple(partition.scratch), guards, traffic)
+
+
+def _row_vector(runs: Sequence[Size], values: Mapping[Expr, Any]) -> tuple[int, tuple[Expr, ...]]:
+    """How many rows a thread can take at once, where runs of these lengths lie together, and the guards for that."""
+
+    def divides_all(count: int) -> Expr:
+        return expr.apply("eq", expr.total(*(expr.apply("mod", run, count) for run in runs)), 0)
+
+    vector = math.gcd(*expr.substitute(tuple(runs), values), ROW_VECTOR)
+    # A better aligned call must not share the kernel: its sums would depend on which call came first.
+    guards = [divides_all(vector), vector == ROW_VECTOR or expr.apply("not", divides_all(2 * vector))]
+    return vector, tuple(guard for guard in guards if isinstance(guard, Expr))
 
 
 def _kernel(name: str, tilings: Mapping[Section, Tiling], code: Code, parameters: Parameters, target: Target) -> Kernel:

@@ -17,12 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from ..graph import strides
 from ..graph.tree import tensors_in
 from ..internals import dynamo, pytorch
 from ..internals.dynamo import set_value, value_of
 from ..kernel.launch import driver
-from ..tracing.arguments import example_value
+from ..tracing.arguments import order_of
 from .roles import Operation, Role, adopted, classify, is_ordinary, name_of, storages_of
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -39,7 +38,7 @@ def prepare(graph: fx.Graph) -> None:
     operations = classify(graph)
     # Values are computed again below, which needs the same grad mode and autocast throughout.
     if not any(x.is_switch(node) for node, x in operations.items()):
-        _Rewriter(graph, operations).run()
+        _ChannelsLast(graph, operations).run()
 
 
 def keep_sizes_open(operations: dict[fx.Node, Operation]) -> None:
@@ -69,20 +68,22 @@ def _is_convolution(node: fx.Node) -> bool:
 def _fixed_storages(operations: Mapping[fx.Node, Operation]) -> set[Any]:
     fixed, holders = set(), defaultdict[Any, list[fx.Node]](list)
     for node, operation in operations.items():
-        is_known = operation.role is Role.FREE or (operation.role is Role.ROW and isinstance(value_of(node), Tensor))
-        if not (is_known or _TAKES_ANY_LAYOUT.fullmatch(name_of(node))) or _SEES_LAYOUT.fullmatch(name_of(node)):
+        takes_any = operation.role is Role.ROW or _TAKES_ANY_LAYOUT.fullmatch(name_of(node))
+        is_known = operation.role is Role.FREE or (takes_any and isinstance(value_of(node), Tensor))
+        if not is_known or _SEES_LAYOUT.fullmatch(name_of(node)):
             fixed |= {storage for other in node.all_input_nodes for storage in storages_of(other)}
         for storage in storages_of(node):
             holders[storage].append(node)
     # In another layout a view may become a copy, and a copy a view. A change in place would show that.
     for storage, (first, *later) in holders.items():
         changes = [operations[node].updates for node in later]
-        if any(changes) and (not all(changes) or name_of(first) in _COPIES_BY_LAYOUT):
+        copies = [first, *(user for node in (first, *later) for user in node.users)]
+        if any(changes) and (not all(changes) or any(name_of(node) in _COPIES_BY_LAYOUT for node in copies)):
             fixed.add(storage)
     return fixed
 
 
-class _Rewriter:
+class _ChannelsLast:
     def __init__(self, graph: fx.Graph, operations: Mapping[fx.Node, Operation]) -> None:
         self.graph, self.operations, self.fixed = graph, operations, _fixed_storages(operations)
         self.moved: set[fx.Node] = set()  # Those that may lie otherwise than in eager PyTorch.
@@ -106,7 +107,10 @@ class _Rewriter:
                     node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
                 dynamo.compute_value(node)
             node.meta["takes_any_layout"] = True
-            self._put_back(node, eager) if is_fixed else self.moved.add(node)
+            if is_fixed:
+                self._put_back(node, eager)
+            else:
+                self.moved.add(node)
 
     def _convolve(self, node: fx.Node) -> fx.Node:
         given, result = _CONVOLUTION.bind(*node.args, **node.kwargs), value_of(node)
@@ -115,6 +119,9 @@ class _Rewriter:
         self._take_padding(node, named)
         with self.graph.inserting_before(node):
             named["input"] = add("contiguous", named["input"], memory_format=_FORMATS[result.ndim])
+            if (weight := value_of(named["weight"])).requires_grad and result.requires_grad and weight.is_contiguous():
+                # On its way back through these views, the weight's gradient becomes contiguous again.
+                named["weight"] = add("view_as", add("view", named["weight"], -1), named["weight"])
         bias, named["bias"] = named["bias"], None
         node.args, node.kwargs = given.args, {}
         dynamo.compute_value(node)
@@ -147,14 +154,15 @@ class _Rewriter:
             return
         both = list(map(min, amounts[::2], amounts[1::2]))
         named["padding"] = [a + b for a, b in zip(own, reversed(both))]
-        if any(rest := [amount - both[place // 2] for place, amount in enumerate(amounts)]):
+        rest = [amount - both[place // 2] for place, amount in enumerate(amounts)]
+        if any(rest) or value_of(node).requires_grad:  # The backward then keeps a copy, as it did.
             pad.args, pad.kwargs = (given["input"], rest), {}
             dynamo.compute_value(pad)
         else:
             named["input"] = given["input"]
 
     def _put_back(self, node: fx.Node, eager: Tensor) -> None:
-        order = strides.memory_order(*(list(map(example_value, sizes)) for sizes in (eager.shape, eager.stride())))
+        order = order_of(eager)
         users, add = list(node.users), self._adder(node)
         method = "clone" if name_of(node) in _COPIES_BY_LAYOUT else "contiguous"
         with self.graph.inserting_before(node.next):

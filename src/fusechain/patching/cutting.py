@@ -21,7 +21,7 @@ from .roles import Operation, Role, is_product, name_of
 
 # When a node runs: before the node at this place in the graph, and earlier the lower the second number is.
 Slot = tuple[int, int]
-_COPIES = ("clone", "cat", "contiguous", "permute")
+_ONLY_COPY = ("clone", "cat", "contiguous", "permute")
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _early_copies(operations: Mapping[fx.Node, Operation], found: Mapping[fx.Nod
     (last, _), moved = max(barriers), dict[fx.Node, Slot]()
     since = max((slot for slot in barriers if slot[0] < last), default=(0, 0))
     for node, operation in operations.items():
-        if operation.role is Role.ROW and found[node] == (last, 0) and name_of(node) in _COPIES:
+        if operation.role is Role.ROW and found[node] == (last, 0) and name_of(node) in _ONLY_COPY:
             inputs = topological(node.all_input_nodes, lambda x: x.all_input_nodes * (operations[x].role is Role.FREE))
             sources = [x for x in inputs if operations[x].role is not Role.FREE and x.op != "placeholder"]
             slot = max((moved.get(x, found[x]) for x in sources), default=since)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from ..internals.dynamo import value_of
 from ..steps.products import linear_in_fp32
 from ..steps.quantization import for_thin_product, saturate, unscale
 from ..steps.registry import traceable
-from .roles import Role, adopted, classify, has_few_rows, storages_of
+from .roles import Role, adopted, classify, has_few_rows, linear_operands, storages_of, thin_rows
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -91,7 +92,7 @@ def _quantized(x: Any, how: Activations, *, is_thin: bool) -> tuple[Any, Any]:
     else:
         scale = ((peak if how.bounds == (None, None) else peak.clamp(*how.bounds)) / torch.finfo(how.dtype).max).float()
         values = saturate(unscale(x.float(), scale), how.dtype)
-    return (for_thin_product(values) if is_thin else values), scale
+    return (for_thin_product(values) if is_thin else values.contiguous()), scale
 
 
 class Layers:
@@ -105,38 +106,38 @@ class Layers:
     ) -> Any:
         """`key` stands for `x`, and `rows` are its leading sizes."""
         data, scales, how = weight.qdata, weight.scale, scheme.activations
-        if how is None and scheme.is_fp8:
-            y = F.linear(x, (data.float() * scales).to(scheme.dtype))
-        elif how is None:
-            y = F.linear(x, data.to(scheme.dtype)) * scales.to(scheme.dtype).flatten()
-        else:
-            if (key, how) not in self.shared:
-                self.shared[key, how] = _quantized(x, how, is_thin=is_thin)
-            values, scale = self.shared[key, how]
-            if is_thin:
-                y = linear_in_fp32(values, data.half())
-            elif scheme.is_fp8:
-                # In fp32, the product takes no bias.
-                own, bias = (None, bias) if scheme.dtype == torch.float32 else (bias, None)
-                options = {"bias": own, "out_dtype": scheme.dtype, "use_fast_accum": scheme.accumulates_fast}
-                y = pytorch.scaled_mm(values.flatten(0, -2), data.t(), scale.reshape(-1, 1), scales.t(), **options)
-                return y.unflatten(0, rows) if bias is None else y.unflatten(0, rows) + bias
-            else:
-                y = integer_mm(values.flatten(0, -2), data).unflatten(0, rows)
-            y = y * scale if scheme.is_fp8 else (y * scale).to(scheme.dtype)
-            y = y * scales.flatten()
+        if how is None:
+            y = _by_weights_alone(x, data, scales, scheme)
+            return y if bias is None else y + bias
+        if (key := (key, how, is_thin)) not in self.shared:
+            self.shared[key] = _quantized(x, how, is_thin=is_thin)
+        values, scale = self.shared[key]
+        if scheme.is_fp8 and not is_thin:
+            own, bias = (None, bias) if scheme.dtype == torch.float32 else (bias, None)  # In fp32, it takes no bias.
+            options = {"bias": own, "out_dtype": scheme.dtype, "use_fast_accum": scheme.accumulates_fast}
+            y = pytorch.scaled_mm(values.flatten(0, -2), data.t(), scale.reshape(-1, 1), scales.t(), **options)
+            return y.unflatten(0, rows) if bias is None else y.unflatten(0, rows) + bias
+        y = (
+            linear_in_fp32(values, data.half())
+            if is_thin
+            else integer_mm(values.flatten(0, -2), data).unflatten(0, rows)
+        )
+        y = (y * scale if scheme.is_fp8 else (y * scale).to(scheme.dtype)) * scales.flatten()
         return (y if bias is None else y + bias).to(scheme.dtype)
+
+
+def _by_weights_alone(x: Any, data: Any, scales: Any, scheme: Scheme) -> Any:
+    if scheme.is_fp8:
+        return F.linear(x, (data.float() * scales).to(scheme.dtype))
+    return F.linear(x, data.to(scheme.dtype)) * scales.to(scheme.dtype).flatten()
 
 
 @traceable
 def integer_mm(x: Tensor, weight: Tensor) -> Tensor:
     """PyTorch's product of int8 needs more than 16 rows."""
-    rows = len(x)
-    return pytorch.int_mm(x if rows > 16 else F.pad(x, (0, 0, 0, 32 - rows)), weight.t())[:rows]
-
-
-def linear_operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
-    return input, weight, bias
+    if isinstance(rows := x.shape[0], torch.SymInt) or rows > 16:  # An open size is fake, and must stay open.
+        return pytorch.int_mm(x, weight.t())
+    return pytorch.int_mm(F.pad(x, (0, 0, 0, 32 - rows)), weight.t())[:rows]
 
 
 def prepare(graph: fx.Graph) -> None:
@@ -154,10 +155,12 @@ def prepare(graph: fx.Graph) -> None:
         if not (scheme := schemes.get(node)):
             continue
         x, weight, bias = (each and fx.Proxy(each, tracer) for each in linear_operands(*node.args, **node.kwargs))
-        last = node.prev
+        last, result = node.prev, value_of(node)
+        # The comparison makes Dynamo guard an open batch.
+        is_thin = has_few_rows(result) and bool(math.prod(result.shape[:-1]) <= thin_rows(result))
         with graph.inserting_before(node):
             rows = [n if isinstance(n, int) else x.size(axis) for axis, n in enumerate(value_of(node).shape[:-1])]
-            y = layers.linear(x.node, scheme, rows, x, weight, bias, is_thin=has_few_rows(value_of(node)))
+            y = layers.linear(x.node, scheme, rows, x, weight, bias, is_thin=is_thin)
         added = []
         while (last := last.next) is not node:
             added.append(adopted(last, node))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from ..graph import sizes
@@ -190,7 +191,9 @@ def _classify(node: fx.Node, is_alias: bool) -> Operation:
         is_pure = _is_known(node) and tensors_in(value) and not is_alias and not _QUIET.search(name_of(node))
         role = Role.FIXED if is_pure and not node.is_impure(impure_random=False) else Role.BARRIER
         changes = name_of(node).endswith(("_", "setitem")) or "out" in node.kwargs
-        if name_of(node) == "linear" and not is_ordinary(weight := value_of(node.all_input_nodes[1])):
+        if node.target is F.linear and not is_ordinary(
+            weight := value_of(linear_operands(*node.args, **node.kwargs)[1])
+        ):
             return Operation(role, f"its weight is a {type(weight).__name__}, in a scheme that isn't fused", 1)
         if is_product(node) or node.target is getattr or not (changes or (tensors_in(value) and not is_alias)):
             return Operation(role)
@@ -210,8 +213,15 @@ def has_few_rows(result: Tensor) -> bool:
     rows = result.shape[:-1]
     is_recorded = type(result) in PLAIN
     is_decoding = len(rows) > 1 and isinstance(rows[-1], int) and rows[-1] == 1
-    most = driver.target_or_h100(result.device).tuning.plain.thin_rows
-    return (is_recorded or is_decoding) and math.prod(map(example_value, rows)) <= most
+    return (is_recorded or is_decoding) and math.prod(map(example_value, rows)) <= thin_rows(result)
+
+
+def thin_rows(x: Tensor) -> int:
+    return driver.target_or_h100(x.device).tuning.plain.thin_rows
+
+
+def linear_operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
+    return input, weight, bias
 
 
 def _is_number(value: Any) -> bool:

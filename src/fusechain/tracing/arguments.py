@@ -14,7 +14,7 @@ import torch
 from ..graph import expr, sizes, strides, tree
 from ..graph.code import Code
 from ..graph.errors import UnsupportedError
-from ..graph.expr import Expr
+from ..graph.expr import Expr, Order
 from ..graph.nodes import Buffer, Node, buffer
 from ..internals import pytorch
 from ..steps import casts, complex_numbers
@@ -234,3 +234,8 @@ def example_value(size: Any) -> int:
     if not isinstance(size, torch.SymInt):
         return size
     return 8192 if (hint := pytorch.size_hint(size)) is None else int(hint)
+
+
+def order_of(tensor: torch.Tensor) -> Order:
+    """That of its axes in memory. It adds no guard for open sizes."""
+    return strides.memory_order(*(list(map(example_value, each)) for each in (tensor.shape, tensor.stride())))

@@ -28,7 +28,7 @@ MAX_STEPS = 2000  # Of those that eager PyTorch would launch a kernel for. A tra
 
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 _CHANNELS_LAST: dict[Any, int] = {torch.channels_last: 4, torch.channels_last_3d: 5}
-_COPIES = (torch.Tensor.contiguous, torch.Tensor.clone, torch.clone)
+_TAKE_A_FORMAT = (torch.Tensor.contiguous, torch.Tensor.clone, torch.clone)
 _IRRELEVANT = {"out": None, "requires_grad": False, "layout": torch.strided, "pin_memory": False, "inplace": False}
 
 
@@ -62,7 +62,7 @@ class Tracer(TorchFunctionMode):
             if _proxies((args, kwargs)) or isinstance(result := func(*args, **kwargs), torch.Tensor):
                 raise UnsupportedError("it isn't a row operation that fuse knows; call it outside the function")
             return result
-        if (axes := _CHANNELS_LAST.get(kwargs.get("memory_format"))) and func in _COPIES and args:
+        if (axes := _CHANNELS_LAST.get(kwargs.get("memory_format"))) and func in _TAKE_A_FORMAT and args:
             return self._channels_last(func, args[0], axes)
         if func is torch.Tensor.to:
             args = tuple(torch.device(item) if isinstance(item, str) else item for item in args)

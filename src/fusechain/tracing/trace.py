@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..graph import expr, sizes, strides, tree
+from ..graph import expr, sizes, tree
 from ..graph.chain import Chain, rewrite, topological
 from ..graph.code import Code
 from ..graph.errors import UnsupportedError
@@ -19,7 +19,7 @@ from ..graph.expr import Expr, Shape, Size
 from ..graph.nodes import Node
 from ..graph.tree import leaves, map_leaves
 from . import effects, guards, logits
-from .arguments import Arguments, Input, example_value, same_view
+from .arguments import Arguments, Input, order_of, same_view
 from .closure_scan import ClosureScan
 from .proxy import Unreadable
 from .results import Results
@@ -86,21 +86,24 @@ def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments
             arguments.require_captured(scan := ClosureScan(given))  # The call may have imported modules.
         for condition in _mode_conditions(function, scan, variables, arguments, tracer):
             arguments.code.require(condition)
-        shapes = [operand.node.shape for operand in arguments.operands if operand.node.ndim >= 4]
-        has_image = any(known.meets_image or _reduces_channels(shape, known) for shape in shapes)
+        has_image = any(_is_image(operand.node.shape, known) for operand in arguments.operands)
         return _finish(name, returned, arguments, tracer, known), has_image
     finally:
         sizes.ACTIVE.reset(token)
 
 
 def _is_channels_last(x: torch.Tensor) -> bool:
-    if x.ndim < 4 or x.layout != torch.strided or x.is_nested:
+    return x.ndim >= 4 and x.layout == torch.strided and not x.is_nested and order_of(x)[-1] == 1
+
+
+def _is_image(shape: Shape, known: sizes.Sizes) -> bool:
+    """Whether what the function has done shows an operand of this shape to be an image."""
+    if len(shape) < 4:
         return False
-    return strides.memory_order(*(list(map(example_value, each)) for each in (x.shape, x.stride())))[-1] == 1
-
-
-def _reduces_channels(shape: Shape, known: sizes.Sizes) -> bool:
-    return shape[1] in known.reduced and known.reduced.isdisjoint(shape[2:]) and known.hint(shape[-1]) > 1
+    channels, *space = (size in known.reduced for size in shape[1:])
+    has_rows = space[-1] and not space[-2]  # As in a norm of each head.
+    reduces_channels = channels and not any(space) and known.hint(shape[-1]) > 1
+    return known.meets_image or reduces_channels or (known.meets_channel_table and not has_rows)
 
 
 def _mode_conditions(

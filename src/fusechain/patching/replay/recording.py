@@ -20,7 +20,7 @@ from ...tracing.arguments import PLAIN
 from ...tracing.frames import user_frame
 from .. import quantized
 from ..report import place
-from ..roles import has_few_rows
+from ..roles import has_few_rows, linear_operands
 from .snapshot import Snapshot
 
 # What a step may ask of a tensor. Any other answer that isn't a tensor could depend on its values or its address.
@@ -143,9 +143,7 @@ class _Recorder(TorchFunctionMode):
         name, tensors = getattr(func, "__name__", ""), tensors_in([args, kwargs])
         if name in _QUESTIONS and not isinstance(answer := func(*args, **kwargs), Tensor):
             return answer
-        if func is F.linear and (
-            scheme := quantized.scheme_of(*(given := quantized.linear_operands(*args, **kwargs))[:2])
-        ):
+        if func is F.linear and (scheme := quantized.scheme_of(*(given := linear_operands(*args, **kwargs))[:2])):
             return self._quantized_linear(scheme, *given)
         operands, options = fx.node.map_aggregate((args, kwargs), self.node_of)
         result = func(*args, **kwargs)
