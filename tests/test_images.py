@@ -87,6 +87,20 @@ def test_a_groups_variance_is_stable(is_last):
     assert fc.group_norm(x * 0 + 1234.5, 2).count_nonzero() == 0
 
 
+def test_a_sum_across_the_frames_of_an_upsampled_video():
+    def function(x):
+        x = F.interpolate(x, scale_factor=2.0)
+        return x + x.sum(2, keepdim=True)
+
+    x = image(2, 4, 4, 2, 4, is_last=True)
+    assert_agrees(fc.fuse(function)(x), function(x))
+
+
+def test_tokens_that_become_an_image_keep_their_layout():
+    function, tokens = fc.fuse(lambda x: x.transpose(1, 2).reshape(2, 8, 3, 4) * 2), randn(2, 12, 8)
+    assert check(function, tokens).stride() == eager(function, tokens).stride()
+
+
 def test_a_scale_for_each_head_makes_no_image():
     function = fc.fuse(lambda q, s: q * q.square().mean(-1, keepdim=True).rsqrt() * s)
     check(function, randn(2, 4, 5, 128, dtype=FP32), randn(4, 1, 1, dtype=FP32))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from models import ready
-from support import BF16, FP32, assert_accurate, randn, tensors
+from support import BF16, FP32, assert_accurate, eager, randn, tensors
 from test_patch_stays_on import close
 from torch import nn
 
@@ -67,6 +67,17 @@ def test_encoding_with_tiles_and_slices():
     report = fc.patch(vae)
     close(vae.encode(images).latent_dist.mean, expected)
     assert report.fused_share > 0.95, report
+
+
+@torch.no_grad()
+def test_a_batch_of_one_lies_as_before_once_sizes_are_open():
+    vae = ready(autoencoder_kl(), FP32)
+    fc.patch(vae)
+    for height in (4, 8):
+        x = randn(1, 3, height, 4, dtype=FP32)
+        found, expected = vae.encoder(x), eager(vae.encoder, x)
+        close(found, expected)
+        assert found.stride() == expected.stride()
 
 
 def test_a_resnet_keeps_its_gradients():

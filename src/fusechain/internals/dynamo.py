@@ -116,12 +116,16 @@ def set_value(node: fx.Node, value: Any) -> None:
 
 
 def compute_value(node: fx.Node) -> None:
+    set_value(node, fake_result(node, value_of))
+
+
+def fake_result(node: fx.Node, lookup: Callable[[fx.Node], Any]) -> Any:
     """From its operands' fake values, by PyTorch's rules in Python, which take open sizes."""
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lookup)
     function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
     mode = getattr(tensors_in([args, kwargs])[0], "fake_mode", contextlib.nullcontext())  # A subclass has none.
     with mode, _dynamo.python_dispatcher():
-        set_value(node, function(*args, **kwargs))
+        return function(*args, **kwargs)
 
 
 def is_plain_function(target: Any) -> bool:

@@ -7,6 +7,7 @@ operation reads, or that leaves the graph, is *fixed*: it is put back into eager
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
 from collections import defaultdict
@@ -17,12 +18,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from ..graph.tree import tensors_in
+from ..graph.expr import Order
+from ..graph.tree import map_leaves, tensors_in
 from ..internals import dynamo, pytorch
 from ..internals.dynamo import set_value, value_of
 from ..kernel.launch import driver
 from ..tracing.arguments import order_of
-from .roles import Operation, Role, adopted, classify, is_ordinary, name_of, storages_of
+from .roles import Operation, Role, adopted, classify, example, is_known, is_ordinary, name_of, storages_of
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTION = inspect.signature(lambda input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: None)
@@ -69,8 +71,8 @@ def _fixed_storages(operations: Mapping[fx.Node, Operation]) -> set[Any]:
     fixed, holders = set(), defaultdict[Any, list[fx.Node]](list)
     for node, operation in operations.items():
         takes_any = operation.role is Role.ROW or _TAKES_ANY_LAYOUT.fullmatch(name_of(node))
-        is_known = operation.role is Role.FREE or (takes_any and isinstance(value_of(node), Tensor))
-        if not is_known or _SEES_LAYOUT.fullmatch(name_of(node)):
+        is_safe = operation.role is Role.FREE or (takes_any and isinstance(value_of(node), Tensor))
+        if not is_safe or _SEES_LAYOUT.fullmatch(name_of(node)):
             fixed |= {storage for other in node.all_input_nodes for storage in storages_of(other)}
         for storage in storages_of(node):
             holders[storage].append(node)
@@ -83,14 +85,39 @@ def _fixed_storages(operations: Mapping[fx.Node, Operation]) -> set[Any]:
     return fixed
 
 
+def _eager_orders(graph: fx.Graph) -> dict[fx.Node, Order]:
+    """How eager PyTorch lays out each tensor.
+
+    Its choice can turn on the stride of a batch of one, which Dynamo gets right only for fixed sizes. So an open graph
+    is run again on fake tensors of this call's sizes.
+    """
+    values = {node: value_of(node) for node in graph.nodes}
+    if any(isinstance(value, torch.SymInt) for value in values.values()):
+        for node, value in values.items():
+            values[node] = map_leaves(_with_fixed_sizes, value)
+            if node.op in ("call_function", "call_method") and is_known(node) and tensors_in(value):
+                with contextlib.suppress(Exception):
+                    values[node] = dynamo.fake_result(node, values.__getitem__)
+    return {node: order_of(x) for node, x in values.items() if isinstance(x, Tensor) and is_ordinary(x)}
+
+
+def _with_fixed_sizes(value: Any) -> Any:
+    if not (isinstance(value, Tensor) and is_ordinary(value)):
+        return value if isinstance(value, Tensor) else example(value)
+    with torch.no_grad():
+        return value.new_empty_strided((blank := example(value)).shape, blank.stride())
+
+
 class _ChannelsLast:
     def __init__(self, graph: fx.Graph, operations: Mapping[fx.Node, Operation]) -> None:
         self.graph, self.operations, self.fixed = graph, operations, _fixed_storages(operations)
+        self.orders = _eager_orders(graph)
         self.moved: set[fx.Node] = set()  # Those that may lie otherwise than in eager PyTorch.
 
     def run(self) -> None:
         for node, operation in list(self.operations.items()):
-            eager, is_fixed = value_of(node), not self.fixed.isdisjoint(storages_of(node))
+            eager, order = value_of(node), self.orders.get(node, ())
+            is_fixed = not self.fixed.isdisjoint(storages_of(node))
             is_view = operation.role is Role.FREE or operation.updates
             reads_moved = not self.moved.isdisjoint(node.all_input_nodes[: 1 if is_view else None])
             if _is_convolution(node):
@@ -108,7 +135,7 @@ class _ChannelsLast:
                 dynamo.compute_value(node)
             node.meta["takes_any_layout"] = True
             if is_fixed:
-                self._put_back(node, eager)
+                self._put_back(node, eager, order)
             else:
                 self.moved.add(node)
 
@@ -161,8 +188,7 @@ class _ChannelsLast:
         else:
             named["input"] = given["input"]
 
-    def _put_back(self, node: fx.Node, eager: Tensor) -> None:
-        order = order_of(eager)
+    def _put_back(self, node: fx.Node, eager: Tensor, order: Order) -> None:
         users, add = list(node.users), self._adder(node)
         method = "clone" if name_of(node) in _COPIES_BY_LAYOUT else "contiguous"
         with self.graph.inserting_before(node.next):

@@ -182,13 +182,13 @@ def _classify(node: fx.Node, is_alias: bool) -> Operation:
         return Operation(Role.BARRIER if node.op in ("output", "call_module") else Role.FIXED)
     if node.target == "item":  # Dynamo passes an open float as a tensor on the host, and reads it back.
         return Operation(Role.FIXED)
-    if _is_number(value) and _is_known(node):
+    if _is_number(value) and is_known(node):
         return Operation(Role.FREE)
     try:
         return _dry_run(node, is_alias)
     except UnsupportedError as error:
         # What returns its argument, or nothing, is called for its effect.
-        is_pure = _is_known(node) and tensors_in(value) and not is_alias and not _QUIET.search(name_of(node))
+        is_pure = is_known(node) and tensors_in(value) and not is_alias and not _QUIET.search(name_of(node))
         role = Role.FIXED if is_pure and not node.is_impure(impure_random=False) else Role.BARRIER
         changes = name_of(node).endswith(("_", "setitem")) or "out" in node.kwargs
         if node.target is F.linear and not is_ordinary(
@@ -229,7 +229,7 @@ def _is_number(value: Any) -> bool:
     return all(isinstance(leaf, kinds) for leaf in leaves(value))
 
 
-def _is_known(node: fx.Node) -> bool:
+def is_known(node: fx.Node) -> bool:
     """Whether it is one of Python's, PyTorch's or patching's plain functions, which run no code of the model."""
     is_python = getattr(node.target, "__module__", None) in (*_PYTHON, "fusechain.patching.quantized")
     return node.op == "call_method" or is_python or dynamo.is_plain_function(node.target)
@@ -243,8 +243,8 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
     """Run the one operation on proxies."""
     function: Any = node.target
     is_ours = bool(fused_function_of(node))
-    is_known = function in DECOMPOSITIONS or function is update_part or getattr(function, "__module__", "") in _PYTHON
-    if not (node.op == "call_method" or is_known or is_ours):
+    is_listed = function in DECOMPOSITIONS or function is update_part or getattr(function, "__module__", "") in _PYTHON
+    if not (node.op == "call_method" or is_listed or is_ours):
         raise UnsupportedError("it isn't a row operation that fuse knows")
     results = tensors_in(value_of(node))
     tensors = [*results, *(x for other in node.all_input_nodes for x in tensors_in(value_of(other)))]

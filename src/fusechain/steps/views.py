@@ -125,6 +125,8 @@ def _fit(old: Shape, wanted: Shape) -> Shape:
         new[new.index(-1)] = known.quotient(*totals())
     elif not is_exact():
         known.unify(*totals())
+        if not any(expr.symbols(known.resolve(tuple(new)))):  # Only with plain sizes is it known whether it is a view.
+            known.pin(expr.product(*old))
     return known.resolve(tuple(new))
 
 

@@ -125,6 +125,9 @@ class Emitter:
         # The total for a row too wide for registers builds up in memory.
         in_memory = [write for write in totals if self._loops_of(write.address)]
         self._block([write.cleared() for write in in_memory], set())
+        for value in topological(x for write in totals for x in write.address.operands):
+            if value not in self.tile.names and not self._loops_of(value):  # The last stores come after the loop.
+                self.write.define(value)
         held = {write: self._accumulator(add, write.value, write.axes) for write in totals if write not in in_memory}
         self._block([held.get(write, write) for write in self.section.writes], set())
         for write, total in held.items():

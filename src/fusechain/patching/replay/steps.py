@@ -103,7 +103,9 @@ class Steps:
     def check(self, step: Step, logits: Tensor, expected: Tensor) -> str:
         """Returns the reason, if the step can't be used."""
         ours, theirs = (x.float().nan_to_num(0, 0, 0) for x in (logits, expected))
-        is_exact = all(x.dtype.itemsize > 2 for x in step.static.buffers)
+        # In a quantised model, a last bit can tip a value over to the next code.
+        is_quantized = any(x.itemsize == 1 and x.dtype != torch.bool for x in self._snapshot.tensors.values())
+        is_exact = all(x.dtype.itemsize > 2 for x in step.static.buffers) and not is_quantized
         step.is_checked = ours.shape == theirs.shape and bool(
             (ours - theirs).norm() <= LIMITS[is_exact] * theirs.norm()
         )
