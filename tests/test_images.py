@@ -99,6 +99,8 @@ def test_a_sum_across_the_frames_of_an_upsampled_video():
 def test_tokens_that_become_an_image_keep_their_layout():
     function, tokens = fc.fuse(lambda x: x.transpose(1, 2).reshape(2, 8, 3, 4) * 2), randn(2, 12, 8)
     assert check(function, tokens).stride() == eager(function, tokens).stride()
+    function, h = fc.fuse(lambda x, h: x.transpose(1, 2).reshape(h.shape) + h), randn(2, 8, 3, 4)
+    assert check(function, tokens, h).stride() == eager(function, tokens, h).stride()
 
 
 def test_a_scale_for_each_head_makes_no_image():

@@ -124,6 +124,10 @@ def _fit(old: Shape, wanted: Shape) -> Shape:
     if -1 in new:
         new[new.index(-1)] = known.quotient(*totals())
     elif not is_exact():
+        for own, size in zip(old, new) if count else ():  # Leading axes that stay as they are needn't be regrouped.
+            if known.hint(own) != known.hint(size) or (isinstance(size, int) and known.resolve(own) != size):
+                break
+            known.unify(own, size)
         known.unify(*totals())
         if not any(expr.symbols(known.resolve(tuple(new)))):  # Only with plain sizes is it known whether it is a view.
             known.pin(expr.product(*old))
