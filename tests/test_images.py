@@ -106,6 +106,7 @@ def test_tokens_that_become_an_image_keep_their_layout():
 def test_a_scale_for_each_head_makes_no_image():
     function = fc.fuse(lambda q, s: q * q.square().mean(-1, keepdim=True).rsqrt() * s)
     check(function, randn(2, 4, 5, 128, dtype=FP32), randn(4, 1, 1, dtype=FP32))
+    check(function, image(2, 4, 5, 128, is_last=True), randn(4, 1, 1, dtype=FP32))
 
 
 def test_the_module_loads_its_twins_state():

@@ -129,8 +129,8 @@ def dpo(x, w, target):
 
 
 def kto(x, w, target):
-    scores = log_probs(x, w, target).sum(1)
-    return (scores - scores.mean()).sigmoid().mean()
+    scores = log_probs(x, w, target).mean(1)
+    return (scores - scores.mean().detach()).sigmoid().mean()
 
 
 def grpo(x, w, target):

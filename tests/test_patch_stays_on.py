@@ -42,9 +42,9 @@ def test_checkpointing_costs_no_chain(reentrant):
     for each in (model, patched):
         each.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
     checkpointed = chains(report, lambda: close(step(patched, ids), step(model, ids)))
-    # The blocks' chains run twice, and the last norm once.
-    assert len(plain) == 4 and checkpointed.keys() == plain.keys()
-    assert sum(checkpointed.values()) == 2 * sum(plain.values()) - 1
+    # The blocks' chains run twice, and the last norm and the loss once.
+    assert len(plain) == 5 and checkpointed.keys() == plain.keys()
+    assert sum(checkpointed.values()) == 2 * sum(plain.values()) - 2
 
 
 def test_prewarm_prepares_a_reentrant_checkpoint(log):
@@ -99,7 +99,7 @@ def test_a_batch_of_one_keeps_its_chains_when_its_length_changes(is_training):
         chains(report, lambda: close(run(patched, ids), run(model, ids)))  # noqa: B023
         for ids in (tokens(1, 8), tokens(1, 7), tokens(1, 5))
     ]
-    assert found[0] == found[1] == found[2] and len(found[0]) == 4
+    assert found[0] == found[1] == found[2] and len(found[0]) == 4 + is_training  # The loss.
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Threads, processes, a cache in a bad state, long runs, overlapping operands, extremes and hostile names."""
 
 import errno
+import functools
 import gc
 import hashlib
 import json
@@ -286,7 +287,9 @@ def repeated(step, count):
         (lambda x, gain, place: (x, gain * 0.5 + 0.5), 20, 10**9, "compute it outside"),
     ],
 )
-def test_limits_on_a_chain(step, allowed, refused, message, kernels):
+def test_limits_on_a_chain(step, allowed, refused, message, kernels, request):
+    request.addfinalizer(functools.partial(sys.setrecursionlimit, sys.getrecursionlimit()))
+    sys.setrecursionlimit(1000)  # Python's default, which some libraries raise.
     x = randn(3, 128)
     check(fc.fuse(repeated(step, allowed)), x, 1.0, exact=True)
     with pytest.raises(fc.UnsupportedError, match=message):

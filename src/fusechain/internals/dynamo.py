@@ -22,7 +22,6 @@ from unittest import mock
 import torch
 from torch import fx
 
-from ..graph.tree import tensors_in
 from . import find
 
 # For a fused call under `torch.compile`. If one is missing, the function's own operations go into the graph.
@@ -123,8 +122,8 @@ def fake_result(node: fx.Node, lookup: Callable[[fx.Node], Any]) -> Any:
     """From its operands' fake values, by PyTorch's rules in Python, which take open sizes."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lookup)
     function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
-    mode = getattr(tensors_in([args, kwargs])[0], "fake_mode", contextlib.nullcontext())  # A subclass has none.
-    with mode, _dynamo.python_dispatcher():
+    modes = (getattr(lookup(other), "fake_mode", None) for other in node.all_input_nodes)  # A subclass has none.
+    with next(filter(None, modes), contextlib.nullcontext()), _dynamo.python_dispatcher():
         return function(*args, **kwargs)
 
 

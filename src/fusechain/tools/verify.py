@@ -8,10 +8,10 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..graph.tree import contents, map_leaves, tensors_in
 from ..internals import pytorch
@@ -78,11 +78,11 @@ def verify(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verific
     return Verification((*found.differences, *gradients), True, notes)
 
 
-class _FirstAmongTies(TorchFunctionMode):
-    """PyTorch's `topk` may choose among equal values in any order. This makes it choose as a chain does."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_stable_topk if func in (torch.topk, Tensor.topk) else func)(*args, **kwargs or {})
+@contextlib.contextmanager
+def _as_reference() -> Iterator[None]:
+    """Eager PyTorch, whose `topk` may choose among equal values in any order. Here it chooses as a chain does."""
+    with unfused(), mock.patch.object(torch, "topk", _stable_topk), mock.patch.object(Tensor, "topk", _stable_topk):
+        yield
 
 
 def _stable_topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
@@ -96,7 +96,7 @@ def _verify_results(call: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> V
     with torch.no_grad():
         prepared = call.fused.prepare(call, *ours)
         results = [call(*ours[0], **ours[1])]
-        with unfused(), _FirstAmongTies():
+        with _as_reference():
             results.append(call(*theirs[0], **theirs[1]))
     nodes = prepared.traced.chain.nodes() if prepared else []
     limit = max([FP32_LIMIT, *(torch.finfo(x.dtype).eps for x in nodes if x.dtype in (torch.bfloat16, torch.half))])
@@ -138,7 +138,7 @@ def _end_to_end(run: Callable[[Nudge | None], dict[str, Any]]) -> tuple[list[Dif
         noise.uniform_(-1, 1, generator=generator(x.device))
         return (x * (1 + torch.finfo(x.dtype).eps * noise)).to(x.dtype)
 
-    with unfused():
+    with _as_reference():
         expected = run(None)
         notes = (f"No gradient was compared: {expected.pop('failure')}",) if "failure" in expected else ()
         errors = {

@@ -15,7 +15,7 @@ from ..graph import expr, sizes, tree
 from ..graph.chain import Chain, rewrite, topological
 from ..graph.code import Code
 from ..graph.errors import UnsupportedError
-from ..graph.expr import Expr, Shape, Size
+from ..graph.expr import Expr, Size
 from ..graph.nodes import Node
 from ..graph.tree import leaves, map_leaves
 from . import effects, guards, logits
@@ -54,11 +54,11 @@ def trace(
 
     def attempt(merged: Sequence[torch.Tensor] = ()) -> Trace:
         arguments = functools.partial(Arguments, device=device, merged=merged, unbatched=unbatched)
-        if not any(map(_is_channels_last, tree.tensors_in([args, kwargs]))):
-            traced, meets_image = _trace(function, args, kwargs, arguments(Code(RESERVED)))
-            if not meets_image:
-                return traced
-        return _trace(function, args, kwargs, arguments(Code(RESERVED), has_images=True))[0]
+        guess = any(map(_is_channels_last, tree.tensors_in([args, kwargs])))
+        traced, has_images = _trace(function, args, kwargs, arguments(Code(RESERVED), has_images=guess))
+        if has_images != guess:
+            traced, _ = _trace(function, args, kwargs, arguments(Code(RESERVED), has_images=has_images))
+        return traced
 
     traced = effects.unless_repeated(attempt)
     # A write must show in every argument that is the same view, so those become one operand.
@@ -86,7 +86,7 @@ def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments
             arguments.require_captured(scan := ClosureScan(given))  # The call may have imported modules.
         for condition in _mode_conditions(function, scan, variables, arguments, tracer):
             arguments.code.require(condition)
-        has_image = any(_is_image(operand.node.shape, known) for operand in arguments.operands)
+        has_image = any(_is_image(operand, known) for operand in arguments.operands)
         return _finish(name, returned, arguments, tracer, known), has_image
     finally:
         sizes.ACTIVE.reset(token)
@@ -96,14 +96,15 @@ def _is_channels_last(x: torch.Tensor) -> bool:
     return x.ndim >= 4 and x.layout == torch.strided and not x.is_nested and order_of(x)[-1] == 1
 
 
-def _is_image(shape: Shape, known: sizes.Sizes) -> bool:
-    """Whether what the function has done shows an operand of this shape to be an image."""
-    if len(shape) < 4:
+def _is_image(operand: Input, known: sizes.Sizes) -> bool:
+    """By its layout, and by what the function has done."""
+    if len(shape := operand.node.shape) < 4:
         return False
     channels, *space = (size in known.reduced for size in shape[1:])
+    if known.meets_image or (channels and not any(space) and known.hint(shape[-1]) > 1):
+        return True
     has_rows = space[-1] and not space[-2]  # As in a norm of each head.
-    reduces_channels = channels and not any(space) and known.hint(shape[-1]) > 1
-    return known.meets_image or reduces_channels or (known.meets_channel_table and not has_rows)
+    return not has_rows and (known.meets_channel_table or _is_channels_last(operand.tensor))
 
 
 def _mode_conditions(
