@@ -17,6 +17,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 import fusechain as fc
 from fusechain.graph.tree import leaves
 from fusechain.steps import DECOMPOSITIONS
+from fusechain.tools.verify import _stable_topk
 
 DTYPES = (*FLOATS, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool)
 UNINITIALISED = ("empty", "empty_like", "new_empty")
@@ -139,6 +140,8 @@ def check(call):
 
     functions = {False: plain, True: on_a_copy if "in place" in call.label else plain}
     fused = {is_tracked: fc.fuse(function) for is_tracked, function in functions.items()}
+    if call.name == "topk":  # PyTorch promises no order among ties.
+        functions = dict.fromkeys(functions, _stable_topk)
     for variant in _harder(call):
         has_slopes = "infinities" not in variant.label and any(x.is_floating_point() for x in tensors(call.args))
         for is_tracked in (False, True)[: 1 + has_slopes]:
@@ -152,6 +155,8 @@ def check(call):
                 if not is_tracked:
                     return "raised"
                 continue
+            if is_tracked and call.name.startswith("std") and "constant" in variant.label and tensors(theirs)[0].any():
+                continue  # PyTorch's deviation is rounding noise there, by which its gradient divides.
             wide = functools.partial(variant.changed, "", lambda x: x.double() if x.is_floating_point() else x)
             try:
                 if not _are_equal(call.name, ours, theirs):

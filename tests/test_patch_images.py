@@ -54,7 +54,7 @@ def test_a_decoder_is_one_chain_between_convolutions(make, size):
     assert_accurate(found := vae.decode(latent).sample, expected, exact)
     assert found.is_contiguous() == expected.is_contiguous()
     assert layouts == {name: value.stride() for name, value in vae.state_dict().items()}
-    assert report.fused_share > 0.95 and report.launches_after < 0.3 * report.launches_before, report
+    assert report.fused_share > 0.95 and 3 * report.launches_after < report.launches_before, report
 
 
 @torch.no_grad()

@@ -134,7 +134,8 @@ class _Rewriter:
             self.when = cutting.slots(self.operations)
             self._choose(cutting.groups(self.operations, self.when))
             refused = {node: reason for group, reason in self.refused.items() for node in group.rows}
-            optional = [node for node in refused if self.operations[node].is_optional]
+            optional = [x for x in refused if self.operations[x].is_optional and not self.operations[x].updates]
+            optional = [x for x in optional if name_of(x) not in ("gather", "topk")] or optional  # A router goes last.
             # Unfused, an operation in place changes its tensor for real, so the others must be cut around it.
             updates = [] if optional else [node for node in refused if self.operations[node].updates]
             for node in optional:

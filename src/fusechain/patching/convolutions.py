@@ -88,24 +88,39 @@ def _fixed_storages(operations: Mapping[fx.Node, Operation]) -> set[Any]:
 def _eager_orders(graph: fx.Graph) -> dict[fx.Node, Order]:
     """How eager PyTorch lays out each tensor.
 
-    Its choice can turn on the stride of a batch of one, which Dynamo gets right only for fixed sizes. So an open graph
-    is run again on fake tensors of this call's sizes.
+    Its choice can turn on the stride of a batch of one, which Dynamo's fake views don't always get right. So views are
+    taken again on meta tensors of this call's sizes, and what follows from a difference is computed again.
     """
-    values = {node: value_of(node) for node in graph.nodes}
-    if any(isinstance(value, torch.SymInt) for value in values.values()):
-        for node, value in values.items():
-            values[node] = map_leaves(_with_fixed_sizes, value)
-            if node.op in ("call_function", "call_method") and is_known(node) and tensors_in(value):
-                with contextlib.suppress(Exception):
-                    values[node] = dynamo.fake_result(node, values.__getitem__)
+    values, stale = {node: value_of(node) for node in graph.nodes}, set[fx.Node]()
+    is_open = any(isinstance(value, torch.SymInt) for value in values.values())
+    for node, value in values.items():
+        values[node] = map_leaves(lambda x: _like(x, example(x)), value) if is_open else value
+        if node.op.startswith("call") and is_known(node) and tensors_in(value):
+            with contextlib.suppress(Exception):
+                if node.target in ("view", "reshape", "unflatten", "flatten"):
+                    x, *args = fx.node.map_arg(node.args, lambda other: example(values[other]))
+                    if (view := getattr(x, str(node.target))(*args, **node.kwargs)).stride() != values[node].stride():
+                        values[node] = _like(value, view)
+                        stale.add(node)
+                elif is_open or not stale.isdisjoint(node.all_input_nodes):
+                    result = dynamo.fake_result(node, values.__getitem__)
+                    source = values[node.all_input_nodes[0]]
+                    # A real pointwise operation hands that stride on.
+                    values[node] = source if _differ_only_in_batch_stride(result, source) else result
+                    stale.add(node)
     return {node: order_of(x) for node, x in values.items() if isinstance(x, Tensor) and is_ordinary(x)}
 
 
-def _with_fixed_sizes(value: Any) -> Any:
-    if not (isinstance(value, Tensor) and is_ordinary(value)):
-        return value if isinstance(value, Tensor) else example(value)
-    with torch.no_grad():
-        return value.new_empty_strided((blank := example(value)).shape, blank.stride())
+def _differ_only_in_batch_stride(a: Any, b: Any) -> bool:
+    is_alike = isinstance(a, Tensor) and isinstance(b, Tensor) and (a.shape, a.dtype) == (b.shape, b.dtype)
+    return is_alike and a.shape[:1] == (1,) and a.stride()[1:] == b.stride()[1:]
+
+
+def _like(fake: Any, blank: Any) -> Any:
+    """A fake tensor with the sizes and strides of a meta one, or else the plain number."""
+    if not isinstance(fake, Tensor):
+        return blank
+    return fake.new_empty_strided(blank.shape, blank.stride()) if is_ordinary(fake) else fake
 
 
 class _ChannelsLast:
@@ -200,6 +215,7 @@ class _ChannelsLast:
         for user in users:
             user.replace_input_with(node, result)
         set_value(result, eager)
+        result.meta["takes_any_layout"] = True  # It is spelled out, and the fake's may be wrong.
 
     def _adder(self, origin: fx.Node) -> Callable[..., fx.Node]:
         def add(method: str, *args: Any, **kwargs: Any) -> fx.Node:

@@ -55,21 +55,30 @@ def slots(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Slot]:
         if operation.ends_chain and slot in readers[node]:
             slot = (slot[0], slot[1] - 1)
         found[node] = slot
-    return found | _early_copies(operations, found)
+    return found | _early(operations, found)
 
 
-def _early_copies(operations: Mapping[fx.Node, Operation], found: Mapping[fx.Node, Slot]) -> dict[fx.Node, Slot]:
-    """A copy that only the caller needs, such as a cache's frames, joins the chain that makes its source."""
+def _early(operations: Mapping[fx.Node, Operation], found: Mapping[fx.Node, Slot]) -> dict[fx.Node, Slot]:
+    """Two kinds of operation don't wait, and join the chain that makes their source.
+
+    One is a copy that only the caller needs, such as a cache's frames. The other is the rest of a router, whose
+    weights are needed later than its choice.
+    """
     barriers = [found[node] for node, operation in operations.items() if operation.role is Role.BARRIER]
-    (last, _), moved = max(barriers), dict[fx.Node, Slot]()
-    since = max((slot for slot in barriers if slot[0] < last), default=(0, 0))
-    for node, operation in operations.items():
-        if operation.role is Role.ROW and found[node] == (last, 0) and name_of(node) in _ONLY_COPY:
-            inputs = topological(node.all_input_nodes, lambda x: x.all_input_nodes * (operations[x].role is Role.FREE))
-            sources = [x for x in inputs if operations[x].role is not Role.FREE and x.op != "placeholder"]
-            slot = max((moved.get(x, found[x]) for x in sources), default=since)
-            if slot > since and not slot[1]:
-                moved[node] = slot
+    moved, routed = dict[fx.Node, Slot](), {node for node in operations if name_of(node) == "topk"}
+    for position, (node, operation) in enumerate(operations.items()):
+        is_last_copy = found[node] == (max(barriers)[0], 0) and name_of(node) in _ONLY_COPY
+        if operation.role is not Role.ROW or not (is_last_copy or routed):
+            continue
+        inputs = topological(node.all_input_nodes, lambda x: x.all_input_nodes * (operations[x].role is Role.FREE))
+        sources = [x for x in inputs if operations[x].role is not Role.FREE and x.op != "placeholder"]
+        slots = [moved.get(x, found[x]) for x in sources]
+        slot = max(slots, default=found[node])
+        is_routed = not routed.isdisjoint(sources) and len(set(slots)) == 1 and not is_product(node)
+        is_clear = not slot[1] and not any(slot < barrier < (position, 0) for barrier in barriers)
+        if (is_last_copy or is_routed) and is_clear:
+            moved[node] = slot
+            routed.update([node] * is_routed)
     return moved
 
 

@@ -105,7 +105,7 @@ def unite_storages(operations: dict[fx.Node, Operation]) -> None:
     for node, operation in operations.items():
         node.meta["united"] = united
         is_unknown = operation.role in (Role.FIXED, Role.BARRIER) and (
-            name_of(node) == "einsum" or not is_product(node)
+            name_of(node) == "einsum" or not (is_product(node) or name_of(node) == "sort")
         )
         if node.op.startswith("call") and node.all_input_nodes and (operation.role is Role.FREE or is_unknown):
             source = node.all_input_nodes[0]

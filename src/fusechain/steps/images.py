@@ -27,7 +27,7 @@ def _channels(x: Node, *tables: Node | None) -> int:
     """Their number, which becomes static. The axes after them stay open."""
     known = sizes.current()
     if x.ndim < 2:
-        raise RuntimeError(f"this needs a batch and channels, but got a tensor with {x.ndim} axes")
+        raise UnsupportedError(f"this needs a batch and channels, but got a tensor with {x.ndim} axes")
     known.meets_image = True
     known.note_rows(x.shape[2:])
     count = known.pin(x.shape[1])

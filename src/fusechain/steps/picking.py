@@ -79,7 +79,7 @@ def _take_along_dim(x: Node, indices: Node, dim: int | None = None) -> Node:
 _overwrite = Step("overwrite", where.triton, lambda g, y, hit, new, old: (None, where(hit, g, 0), g))
 
 
-@decomposes("scatter", probe=lambda x, *args, **kwargs: x.clone())
+@decomposes("scatter", probe=False)
 def _scatter(x: Node, dim: int, index: Node, src: Any = None, *, value: Any = None) -> Node:
     source, known = value if src is None else src, sizes.current()
     fitted, axis = _fitted(x, dim, index)

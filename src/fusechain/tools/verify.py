@@ -86,7 +86,7 @@ def _as_reference() -> Iterator[None]:
 
 
 def _stable_topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    found: Any = [each.narrow(dim, 0, k) for each in input.sort(dim=dim, descending=largest, stable=True)]
+    found: Any = [each.narrow(dim, 0, k).contiguous() for each in input.sort(dim=dim, descending=largest, stable=True)]
     return torch.return_types.topk(found)
 
 
