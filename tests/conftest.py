@@ -1,5 +1,7 @@
 import logging
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import support
@@ -9,6 +11,14 @@ from fusechain.kernel.launch import driver
 from fusechain.runtime import chunks
 from fusechain.runtime.plan import Plans
 from fusechain.tracing import logits
+
+
+def pytest_collection_modifyitems(items):
+    if support.DEVICE == "cpu" and not os.environ.get("FUSECHAIN_SLOW"):
+        _, *slow = Path(__file__).with_name("slow.txt").read_text().splitlines()
+        for item in items:
+            if any(part in item.name for part in slow):
+                item.add_marker(pytest.mark.skip(reason="slow without a GPU; set FUSECHAIN_SLOW=1"))
 
 
 @pytest.fixture(scope="session")
