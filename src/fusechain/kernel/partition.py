@@ -60,10 +60,11 @@ class Partition:
         self._results: dict[Any, State] = {}
         self._partials = list[Node]()  # The buffers of partial sums.
         nodes = chain.nodes()
-        self._stored = _stored_before_rows(chain, nodes)
+        summed, spread = after_row_sums(nodes)
+        self._stored = _stored_before_rows(chain, summed, spread)
         self._early_sums = set(topological([*self._stored, *self.products.stored]))
         # An early sum of other sums reads them finished.
-        self._stored |= after_row_sums(nodes)[0].intersection(x.operands[0] for x in self._early_sums if sums_rows(x))
+        self._stored |= summed.intersection(x.operands[0] for x in self._early_sums if sums_rows(x))
         self._has_long_state = any(isinstance(x, Reduction) and _has_state(x) and self._is_long(x) for x in nodes)
         new = rewrite(nodes, self._rewritten)
         stores = [Store(new[x.target], new[x.value]) for x in chain.stores if new[x.value] is not x.target]
@@ -220,9 +221,8 @@ def _has_state(node: Reduction) -> bool:
     return len(node.reducer.start(*node.operands)) > 1
 
 
-def _stored_before_rows(chain: Chain, nodes: Sequence[Node]) -> set[Node]:
+def _stored_before_rows(chain: Chain, summed: set[Node], spread: set[Node]) -> set[Node]:
     """The values around sums across rows that an earlier launch must store."""
-    summed, spread = after_row_sums(nodes)
     # The other results of those sums go with them, so that the kernel over the rows does nothing else.
     results = summed.intersection(store.value for store in chain.stores) if spread else set()
     # What meets a finished sum is needed after the main kernel, which may have changed its source in place.

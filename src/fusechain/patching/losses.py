@@ -56,7 +56,7 @@ class Losses:
     def _head_of(self, model: Any) -> nn.Module | None:
         """It is looked up at each call, since resizing the vocabulary replaces it."""
         head = model.get_output_embeddings()
-        if head is None or _owners.get(model, lambda: None)() is not self:
+        if head is None or _losses_of(model) is not self:
             return None
         is_child = any(head in each.children() for each in self._models)  # Otherwise a capture may hold it.
         is_plain = type(head).forward is nn.Linear.forward and "forward" not in vars(head)
@@ -89,6 +89,10 @@ class Losses:
                 self._records[entry] = Record([entry], is_on_gpu=bool(driver.target_of(device)))
                 self._report.records.append(self._records[entry])
             self._records[entry].runs += 1
+
+
+def _losses_of(model: nn.Module) -> Losses | None:
+    return _owners[model]() if model in _owners else None
 
 
 def _without_stand_ins(tree: Any) -> Any:
@@ -141,7 +145,7 @@ def _wrap_loss_function(kind: Any) -> None:
 
     def loss_function(model: nn.Module) -> Any:
         function = original.fget(model)
-        if torch.compiler.is_compiling() or UNFUSED.get() or not (losses := _owners.get(model, lambda: None)()):
+        if torch.compiler.is_compiling() or UNFUSED.get() or not (losses := _losses_of(model)):
             return function
         is_known = getattr(function, "__module__", "").startswith("transformers.")
         if not (is_known and getattr(function, "__name__", "") in _OVER_VOCABULARY):

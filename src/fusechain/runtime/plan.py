@@ -244,7 +244,9 @@ class PlanWriter:
 
 def linear(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
     """With `out=`, autocast leaves it alone."""
-    rows, x, weight = math.prod(x.shape[:-1]), x.to(out.dtype), weight.to(out.dtype)
+    if x.dtype != out.dtype:  # For `linear_in_fp32`.
+        x, weight = x.to(out.dtype), weight.to(out.dtype)
+    rows = math.prod(x.shape[:-1])
     x, out = x.reshape(rows, x.shape[-1]), out.view(rows, out.shape[-1])
     if bias is None:
         torch.mm(x, weight.T, out=out)

@@ -18,7 +18,7 @@ from .casts import as_node, cast, wide
 from .norms import moments
 from .reductions import inverse_count, mean_of
 from .registry import decomposes, static, varargs, with_size
-from .views import concatenate, narrow, permute, unsqueeze
+from .views import concatenate, narrow, permute, repeat_interleave
 
 MOST_SCALE = 8  # Up to it, PyTorch's rounded ``index / scale`` is the exact quotient.
 
@@ -124,8 +124,7 @@ def _interpolate(
         is_whole = size is None or known.holds("eq", each, expr.product(own, scale))
         if not (is_whole and scale in range(1, MOST_SCALE + 1) and known.holds("lt", 0, own)):
             raise UnsupportedError(f"an interpolation whose scale isn't a whole number up to {MOST_SCALE}")
-        repeated = expand(unsqueeze(x, axis + 1), with_size(x.shape, axis, own, int(scale)))
-        x = reshape(repeated, with_size(x.shape, axis, expr.product(own, int(scale))))
+        x = repeat_interleave(x, int(scale), axis)
     return x
 
 

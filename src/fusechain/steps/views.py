@@ -340,7 +340,7 @@ def _flip(x: Node, *args: Any, dims: Any = None) -> Node:
 
 
 @decomposes("repeat_interleave", probe=False)
-def _repeat_interleave(x: Node, repeats: Any, dim: int | None = None, *, output_size: Any = None) -> Node:
+def repeat_interleave(x: Node, repeats: Any, dim: int | None = None, *, output_size: Any = None) -> Node:
     if isinstance(repeats, Node):
         raise UnsupportedError("a tensor of repeat counts")
     x, axis = (reshape(x, (elements(x),)), 0) if dim is None else (x, axis_of(dim, x.ndim))
