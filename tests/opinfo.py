@@ -22,6 +22,8 @@ from fusechain.tools.verify import _stable_topk
 DTYPES = (*FLOATS, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool)
 UNINITIALISED = ("empty", "empty_like", "new_empty")
 INDEXED = ("index_select", "index_copy", "nn.functional.embedding", "__getitem__", "repeat_interleave", "narrow")
+# An index out of range raises on a CPU, but ruins a GPU's context, with or without `fuse`.
+PICKING = ("gather", "take_along_dim", "scatter", "nn.functional.nll_loss", "nn.functional.cross_entropy")
 # With infinities, whether a running mean gives inf or NaN depends on their order.
 RUNNING_MEANS = ("var_mean", "std_mean")
 PYTORCHS_BUGS = ("INTERNAL ASSERT", "grad_input must be contiguous")
@@ -107,7 +109,8 @@ def _harder(call):
 
     def drawn(floats, integers):
         def change(x):
-            if x.dtype == torch.bool or x.is_complex() or 0 in x.stride():
+            is_index = x.is_cuda and call.name in PICKING and x.dtype in (torch.int32, torch.int64)
+            if x.dtype == torch.bool or x.is_complex() or 0 in x.stride() or is_index:
                 return x
             choices = floats if x.is_floating_point() else integers(torch.iinfo(x.dtype))
             data = [generator.choice(choices) for _ in range(x.numel())]

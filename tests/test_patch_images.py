@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from models import ready
-from support import BF16, FP32, assert_accurate, eager, randn, tensors
+from support import BF16, DEVICE, FP32, assert_accurate, assert_agrees, eager, randn, tensors
 from test_patch_stays_on import close
 from torch import nn
 
@@ -131,7 +131,8 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 @torch.no_grad()
 def test_the_layout_between_convolutions_doesnt_show(name):
-    model, x = ready(Exposed(USES[name]), FP32), randn(2, 4, 6, 8, dtype=FP32)
+    dtype = FP32 if DEVICE == "cpu" else BF16  # On a GPU, so few fp32 channels keep their layout.
+    model, x = ready(Exposed(USES[name]), dtype), randn(2, 4, 6, 8, dtype=dtype)
 
     def run():
         torch.manual_seed(0)
@@ -140,10 +141,10 @@ def test_the_layout_between_convolutions_doesnt_show(name):
 
     (expected, facts), report = run(), fc.patch(model)
     found, ours = run()
-    close(found, expected)
+    assert_agrees(found, expected)
     assert ours == facts and any("contiguous" in entry.operations for entry in report.fused), report
     model.first.register_forward_hook(lambda module, args, y: facts.append(y.is_contiguous()))
-    close(run()[0], expected)
+    assert_agrees(run()[0], expected)
     assert facts[-1] is True
 
 

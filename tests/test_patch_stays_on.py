@@ -20,12 +20,13 @@ pytestmark = pytest.mark.usefixtures("kernels")
 
 
 def chains(report, call):
-    """How often each chain runs in a call, by its operations."""
+    """How often each chain runs in a call, by its operations. Only some kinds of attention need a copy after them."""
     before = report.fused
     call()
     found = {}
     for entry, count in (report.fused - before).items():
         found[entry.operations] = found.get(entry.operations, 0) + count
+    found.pop("contiguous", None)
     return found
 
 

@@ -44,6 +44,14 @@ def test_an_mlp(kernels, dtype, rows, launches):
     assert any("tl.dot" in kernel.source for kernel in kernels) == (1 < rows <= 16)
 
 
+def test_a_product_ends_before_it_joins_other_rows(kernels):
+    def append(cache, x, w):
+        return torch.cat([cache, F.linear(x, w).relu()], 1)
+
+    check_product(append, randn(3, 70, 32), randn(3, 1, 48), weight(32, 48), launches=2)
+    assert ["tl.dot" in kernel.source for kernel in kernels] == [True, False]
+
+
 def test_one_function_follows_the_count_of_rows(kernels):
     function, w = fc.fuse(lambda x, w: F.linear(x, w).relu()), weight(32, 48)
     for rows in (1, 40, 3, 1, 16, 17, 5):

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from models import Block, language_model, residual, rows, tokens
-from support import DEVICE, FP32, needs_gpu
+from support import DEVICE, needs_gpu
 from torch import nn
 
 import fusechain as fc
@@ -73,7 +73,7 @@ def test_a_profile_adds_up_each_kind_of_kernel(monkeypatch):
 
 @needs_gpu
 def test_a_profile_on_a_gpu():
-    found = fc.profile(language_model("llama", FP32), **tokens()).ms
+    found = fc.profile(language_model("llama"), **tokens()).ms
     assert found["fusechain"][0] == 0 and all(found[kind][1] > 0 for kind in ("products", "attention", "fusechain"))
 
 

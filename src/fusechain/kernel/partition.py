@@ -65,6 +65,7 @@ class Partition:
         self._early_sums = set(topological([*self._stored, *self.products.stored]))
         # An early sum of other sums reads them finished.
         self._stored |= summed.intersection(x.operands[0] for x in self._early_sums if sums_rows(x))
+        self._widest_store = max((expr.factors(expr.product(*x.value.shape))[0] for x in chain.stores), default=0)
         self._has_long_state = any(isinstance(x, Reduction) and _has_state(x) and self._is_long(x) for x in nodes)
         new = rewrite(nodes, self._rewritten)
         stores = [Store(new[x.target], new[x.value]) for x in chain.stores if new[x.value] is not x.target]
@@ -156,7 +157,10 @@ class Partition:
         """Whether to combine it in parts: its row is too long for registers, and each part can be computed alone."""
         shape, part = node.operands[0].shape, self._target.tuning.plain.part_width
         width = shape[node.axes[0]] if len(node.axes) == 1 else None
-        if not isinstance(width, int) or width <= self._target.longest_row(sums_rows=False):
+        if not isinstance(width, int):
+            return False
+        is_only_reduced = width > max(self._target.tuning.plain.widest_only_reduced, self._widest_store)
+        if width <= self._target.longest_row(sums_rows=False) and not is_only_reduced:
             return False
         # An earlier fold, as in a norm, must be of groups that lie within one part.
         folds = [x for x in topological(node.operands) if isinstance(x, Fold | Reduction)]

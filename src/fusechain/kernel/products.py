@@ -118,7 +118,9 @@ class Products:
             beside = topological(others, lambda x: () if x in self.stored or isinstance(x, Product) else x.operands)
             is_reduced = any(isinstance(x, Reduction) and x not in self.stored for x in (node, *beside))
             is_spread = isinstance(node, Expand) and node.shape != node.operands[0].shape
-            if is_reduced or is_spread or isinstance(node, Product | Gather | Pick):
+            # As in a KV cache, whose old rows would each get a program that reads the weight.
+            has_other_rows = isinstance(node, Cat) and isinstance(node.shape[node.axis], Expr)
+            if is_reduced or is_spread or has_other_rows or isinstance(node, Product | Gather | Pick):
                 return last
             for operand in node.operands:
                 if operand in pending:

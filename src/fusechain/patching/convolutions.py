@@ -31,6 +31,7 @@ _CONVOLUTION = inspect.signature(lambda input, weight, bias=None, stride=1, padd
 _PAD = inspect.signature(F.pad)
 _TAKES_ANY_LAYOUT = re.compile(r"conv(_transpose)?[23]d|linear|_?(adaptive_)?(max|avg)_pool[23]d")
 _SEES_LAYOUT = re.compile(r".*stride.*|is_contiguous|storage_offset|view_as_(real|complex)|update_part")
+LEAST_TF32_CHANNELS = 64
 _COPIES_BY_LAYOUT = ("reshape", "reshape_as", "flatten", "contiguous")
 
 
@@ -62,15 +63,26 @@ def _is_convolution(node: fx.Node) -> bool:
     is_batched = result.ndim == value_of(given["weight"]).ndim
     is_plain = all(map(is_ordinary, tensors_in([value_of(x) for x in node.all_input_nodes])))
     is_narrow = result.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    is_dense = given.get("groups", 1) == 1
     return (
-        is_batched and is_plain and is_narrow and given.get("groups", 1) == 1 and bool(driver.target_of(result.device))
+        is_batched and is_plain and is_narrow and is_dense and _may_move(node) and bool(driver.target_of(result.device))
+    )
+
+
+def _may_move(node: fx.Node) -> bool:
+    """cuDNN rounds a convolution of a few fp32 channels to TF32 only if they come last, so it keeps its layout."""
+    if not name_of(node).startswith("conv") or not isinstance(result := value_of(node), Tensor):
+        return True
+    weight = value_of(node.args[1] if len(node.args) > 1 else node.kwargs["weight"])
+    return (
+        not (result.is_cuda and result.dtype == torch.float32) or min(example(weight).shape[:2]) >= LEAST_TF32_CHANNELS
     )
 
 
 def _fixed_storages(operations: Mapping[fx.Node, Operation]) -> set[Any]:
     fixed, holders = set(), defaultdict[Any, list[fx.Node]](list)
     for node, operation in operations.items():
-        takes_any = operation.role is Role.ROW or _TAKES_ANY_LAYOUT.fullmatch(name_of(node))
+        takes_any = operation.role is Role.ROW or (_TAKES_ANY_LAYOUT.fullmatch(name_of(node)) and _may_move(node))
         is_safe = operation.role is Role.FREE or (takes_any and isinstance(value_of(node), Tensor))
         if not is_safe or _SEES_LAYOUT.fullmatch(name_of(node)):
             fixed |= {storage for other in node.all_input_nodes for storage in storages_of(other)}

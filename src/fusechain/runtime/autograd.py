@@ -48,7 +48,8 @@ class Backward(NamedTuple):
 
 
 def longest_row(device: torch.device) -> int:
-    return driver.target_or_h100(device).longest_row(sums_rows=True)
+    target = driver.target_or_h100(device)
+    return min(target.longest_row(sums_rows=True), target.tuning.plain.widest_only_reduced)
 
 
 class Gradients:

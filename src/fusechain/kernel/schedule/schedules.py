@@ -128,7 +128,9 @@ def column_sum(tile: Footprint) -> Tiling:
 def thin_product(tile: Footprint) -> Tiling:
     """A program owns a few rows of each weight, and walks along them. It folds a norm before them again for itself."""
     section, limits, dots = tile.section, tile.limits, tile.section.dots
-    rows = max(dot.rows for dot in dots) if section.rows else 1
+    # Rows that read different parts of a weight, as after some reshapes, form no matrix for `tl.dot`.
+    share_weights = all(dot.operands[1].axes.isdisjoint(section.rows) for dot in dots)
+    rows = max(dot.rows for dot in dots) if section.rows and share_weights else 1
     folded = {axis for fold in section.folds for axis in fold.reduced}
     free = [axis for axis in tile.axes if axis not in folded]
     innermost = {fold.reduced[-1] for fold in section.folds if fold.reduced}
