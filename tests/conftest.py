@@ -78,6 +78,7 @@ def products(monkeypatch):
         (logits, "LEAST_OUTPUTS", 80),
         (chunks, "ROW_UNIT", 8),
         (chunks, "CHUNK_BYTES", 1),
+        (chunks, "GRADIENT_SHARE", 0),
         (chunks, "FEW_ROWS", 2),
     ]:
         monkeypatch.setattr(module, name, value)

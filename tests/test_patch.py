@@ -43,8 +43,9 @@ def test_generate_without_replay_needs_no_capture_for_each_layer_or_length(kerne
         close(ours.logits, theirs.logits)
         captures.append(len(report.records))
     assert captures[1] == captures[2] <= 20
-    rows = [kernel for kernel in kernels if not any(section.dots for section in kernel.tilings)]
-    assert report.launches_after < 0.2 * report.launches_before and len(rows) <= report.fused.total() <= len(kernels)
+    # A layer's two chains have three launches beside their products: two norms, and RoPE with the cache's write.
+    rows, chains = [x for x in kernels if not any(section.dots for section in x.tilings)], report.fused.total()
+    assert report.launches_after < 0.2 * report.launches_before and len(rows) / 1.5 <= chains <= len(kernels)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from models import DECODER, EXPERTS, language_model, ready, tokens
-from support import BF16, DEVICE, FP32, assert_accurate, assert_agrees
+from support import BF16, DEVICE, FP32, assert_accurate, assert_agrees, needs_gpu
 from torch.utils.checkpoint import checkpoint
 
 import fusechain as fc
@@ -185,3 +185,28 @@ def test_deepseeks_router_is_one_chain(kernels):
     assert_agrees(step(model, **inputs)[1], expected)
     (router,) = (entry.operations.split() for entry in report.fused if "sigmoid" in entry.operations)
     assert router.count("topk") == 3 and "gather" in router and router[-1] == "mul", report
+
+
+@needs_gpu
+def test_three_hundred_steps_without_logits_follow_eagers_loss():
+    """Four of five tokens follow from the one before. The logits take several chunks."""
+    classes, sizes = 151_936, {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+    ids = torch.randint(1000, (300, 16, 160))
+    for place in range(1, 160):
+        ids[..., place] = ((7 * ids[..., place - 1] + 1) % 1000).where(torch.rand(300, 16) < 0.8, ids[..., place])
+    curves = []
+    for is_patched in (False, True):
+        model, losses = language_model("qwen3", FP32, vocab_size=classes, **sizes).train(), []
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+        report = is_patched and fc.patch(model, logits=False)
+        for batch in (151 * ids).to(DEVICE):
+            with torch.autocast(DEVICE, BF16):
+                output = model(batch, labels=batch, use_cache=False)
+            output.loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(output.loss.detach())
+        curves.append(torch.stack(losses).view(-1, 10).mean(1))
+    print(curves)
+    assert output.logits is None and report.fused and curves[0][-1] < curves[0][0] / 3
+    torch.testing.assert_close(curves[1], curves[0], rtol=0.02, atol=0)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import BF16, E4M3, E5M2, FP16, FP32
 from test_decompositions import CLOSE, EXACT, WITH_NUMBERS
 
@@ -216,3 +217,8 @@ def test_heads_with_gaps_between_them_keep_wide_loads():
 def test_no_sum_of_shares_takes_them_one_by_one():
     _, sums = backward_kernels(fc.layer_norm, empty(9, 64), empty(64), empty(64))
     assert re.findall(r"tl.range\(0, \w+, (\d+)\)", sums.source) == ["256", "256"]
+
+
+def test_a_thread_divides_for_only_a_few_rows():
+    found = fc.explain(lambda x, pad: F.pad(x, pad), torch.empty(1, 3, 3, dtype=torch.uint8, device="meta"), (1,) * 6)
+    assert "arange(0, 8192)" not in found.source.partition("elif")[0] and found.compile()

@@ -42,6 +42,8 @@ class Census(TorchFunctionMode):
     def _count(self, name: str, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         if PRODUCTS.fullmatch(name) or "empty" in name or not PLAIN.issuperset(map(type, [*operands, *results])):
             return
+        if len({x.device for x in (*operands, *results) if x.ndim}) > 1:  # A transfer, as of offloaded weights.
+            return
         held = [x.untyped_storage() for x in operands]
         changes = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
         if (changes and results) or name == "__setitem__" or any(x.untyped_storage() not in held for x in results):

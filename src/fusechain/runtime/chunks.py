@@ -26,6 +26,7 @@ from .plan import linear
 from .runner import Runner
 
 CHUNK_BYTES = 640 * 2**20  # Of a chunk's logits. Its products need about 2,000 rows to reach cuBLAS's speed.
+GRADIENT_SHARE = 0.5  # They may also take this share of a weight's fp32 gradient, as the backward's result will.
 ROW_UNIT = 256  # Chunks are multiples of cuBLAS's tiles.
 FEW_ROWS = 16  # Up to this many, the product is thin, and the chain runs whole.
 
@@ -192,7 +193,8 @@ class _Loop:
     def run(self, call: _Call) -> None:
         rows = expr.substitute(self.rows, call.values)
         row_bytes = sum(expr.substitute(node.shape[-1], call.values) * node.dtype.itemsize for node in self._buffers)
-        most = max(CHUNK_BYTES // row_bytes // ROW_UNIT, 1) * ROW_UNIT
+        totals = sum(call.tensors[self._kept[end]].nbytes for end, *_ in self._multiplied if crosses_rows(end))
+        most = max(max(CHUNK_BYTES, int(GRADIENT_SHARE * totals)) // row_bytes // ROW_UNIT, 1) * ROW_UNIT
         size = min(math.ceil(rows / max(math.ceil(rows / most), 1) / ROW_UNIT) * ROW_UNIT, rows)
         call.values[self._count] = size
         call.allocate(self._buffers)

@@ -46,7 +46,9 @@ class Trial:
         self.index, self.figures = index, self.all_figures[index]
         getattr(self, stage)()
         self.gpu.synchronize()
-        self.gpu.release_memory()
+        # A generation's turn is a single call, which mustn't pay for getting its memory back.
+        if stage != "time" or self.cases[index].kind != GENERATE or self.cases[index].is_heavy:
+            self.gpu.release_memory()
         return self.figures
 
     def step(self) -> Sequence[torch.Tensor]:
@@ -88,7 +90,7 @@ class Trial:
     def time(self) -> None:
         if sum(self.wall_ms) > 1000 * ENOUGH_S:
             return
-        first = self._timed_step()  # The allocator gets its memory back, which is nothing beside a whole generation.
+        first = self._timed_step()  # The allocator gets its memory back.
         is_long = self.cases[0].kind == GENERATE
         turn = [first] if is_long else []
         while not is_long and (len(turn) < TURN_STEPS or sum(turn) < TURN_S):

@@ -28,6 +28,8 @@ def placed(tile: Footprint) -> Tiling:
         return tile.tiling
     if section.sums_rows:
         return replace(tile.tiling, stages=stages(tile))
+    if waits and _is_busy(tile):
+        tile = tile.changed(registers=share_of_registers(tiling.threads, tile.limits.busy_programs))
     return _overlapped(tile, registers) if waits and len(section.loads) > 1 else tile.tiling
 
 
@@ -41,7 +43,16 @@ def stages(tile: Footprint) -> int:
     room = int(tile.target.shared_bytes * limits.pipeline_share) // sum(part.sums_rows for part in tile.launch)
     step = sum(tiling.filled(x.axes) * x.dtype.itemsize for x in section.streamed_loads if not x.conditions)
     is_deep = step * tiling.rows <= limits.deep_pipeline_bytes and not tiling.clustered
-    return min(room // (tile.moved(in_loop) * tiling.rows) + 1, 4 if is_deep else 3)
+    most = limits.narrow_stages if tiling.threads < limits.threads and section.folds else 4 if is_deep else 3
+    return min(room // (tile.moved(in_loop) * tiling.rows) + 1, most)
+
+
+def _is_busy(tile: Footprint) -> bool:
+    """Whether a small program has one 16-bit row, and waits or computes for long. More of them hide that."""
+    tiling, limits = tile.tiling, tile.limits
+    is_long = len(tile.section.folds) > 2 or (tile.is_costly and tile.width > limits.wide_width)
+    is_small = tiling.threads == limits.threads and tiling.rows == 1 and not tiling.clustered
+    return is_long and is_small and tile.inputs == 1 and tile.vector >= 8
 
 
 def _overlapped(tile: Footprint, registers: int) -> Tiling:

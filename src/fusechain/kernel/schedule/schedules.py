@@ -106,11 +106,15 @@ def transposed(tile: Footprint) -> Tiling:
     # What is left is reduced. Fewer rows make room for it, and then a loop.
     if tile.largest > limits.widest_transposed:
         for axis in (axis for axis in tile.axes if axis not in tile.tiling.spread):
-            while tile.tiling.blocks[axis] > 1 and tile.largest > limits.transposed_step:
+            while tile.tiling.blocks[axis] > 1 and tile.largest > limits.transposed_step[1]:
                 tile = tile.halved(axis).changed(looped=tuple(dict.fromkeys([*tile.tiling.looped, axis])))
     fewest = by_count(limits.fewest_transposed_rows, math.ceil(tile.largest / 1024))
-    rows = min(rows, max(2 * limits.transposed_tile // tile.largest, fewest))
-    threads = _within(rows * tile.largest // limits.thread_elements, limits.threads, limits.loop_threads)
+    rows = min(
+        rows, limits.transposed_step[0] if tile.tiling.looped else max(limits.transposed_tile // tile.largest, fewest)
+    )
+    is_held = bool(section.folds) and not tile.tiling.looped
+    each = limits.transposed_thread_elements if is_held else limits.thread_elements
+    threads = _within(rows * tile.largest // each, limits.threads // (1 + is_held), limits.loop_threads)
     stages = loads.stages(tile.changed(rows=rows)) if section.sums_rows and not tile.tiling.looped else 1
     return replace(tile.tiling, schedule="transposed", rows=rows, stages=stages, wanted_threads=threads)
 
@@ -259,14 +263,17 @@ def _with_more_rows(tile: Footprint) -> Footprint:
         return tile
     if tile.is_wide_sum:
         budget = limits.summing_thread_bytes * threads if tile.fullness > limits.summing_fullness else 0
-    elif tile.section.groups and not tile.section.sums_rows:  # More rows share the loads of their sample's tables.
+    elif (
+        tile.section.groups and not tile.section.sums_rows
+    ) or not tile.section.stores:  # More rows share the loads of their sample's tables.
         budget *= 2
     # A tile may be far larger than what it loads, as where a row's one gradient is spread over its columns.
     fitting = budget // max(tile.moved(tile.streams), tile.largest)
     rows = max(power_of_two(fitting + 1) // 2, tile.least // tile.largest, 1)
-    if (
-        tile.section.sums_rows
-    ):  # Wrapping costs a sum across rows more at its end, when the threads add up their totals.
+    if len(tile.section.merged(tile.section.rows)) > 1:
+        rows = min(rows, limits.divided_rows * threads)
+    # Wrapping costs a sum across rows more at its end, when the threads add up their totals.
+    if tile.section.sums_rows:
         wraps = bool(tile.section.folds) and tile.vector < 8 and tile.width <= limits.threads
     else:
         wraps = tile.vector < 4 or tile.fullness < 1
@@ -295,7 +302,10 @@ def _threads_for_wide_row(tile: Footprint) -> int:
     """Short vectors need more registers, and fewer threads leave more for the row."""
     limits = tile.limits
     most = limits.most_threads // (1 if tile.vector >= 8 or tile.width > 2 * limits.wide_width else 2)
-    return _within(power_of_two(tile.width // limits.wide_thread_elements), limits.threads, most)
+    threads = _within(power_of_two(tile.width // limits.wide_thread_elements), limits.threads, most)
+    passes = tile.width / (threads * tile.vector)
+    can_halve = tile.inputs == 1 and tile.width <= limits.most_thread_elements * threads // 2
+    return threads // 2 if tile.is_costly and can_halve and passes < limits.even_passes * math.ceil(passes) else threads
 
 
 def _within(value: int, least: int, most: int) -> int:

@@ -21,6 +21,11 @@ class Thresholds:
     short_width: int = 4096
     wide_width: int = 8192  # Past it, threads take more elements, so that more programs fit and hide their waits.
     wide_thread_elements: int = 48
+    even_passes: float = (
+        0.9  # If less of the threads' passes is in use, half of them reach 90% against 75% (GELU + FP8),
+    )
+    most_thread_elements: int = 72  # where each then has no more than this.
+    busy_programs: int = 6  # On an SM, for a lone row with much arithmetic: 100% against 95% with five.
     narrow_width: int = 512  # Up to it, rows that are reduced are cheap to hold.
     sparse_fullness: float = 0.7  # With less of a tile in use, half as many threads reach 97% against 88%.
     registers: int = 40_000  # That a program can hold during a reduction, without a spill.
@@ -32,6 +37,7 @@ class Thresholds:
     repeated_fold: int = 256  # Each program of a row may fold this many values again for itself.
 
     # Narrow rows that share a program.
+    divided_rows: int = 4  # For each thread, if a row's place takes a division. With 64, compiling takes minutes.
     least_run: int = 32  # Of neighbours that a row's threads take together. Shorter runs are slow to load.
     summing_thread_bytes: int = 192  # More rows hide the waits of a wide sum across rows: 87% against 84%.
     summing_fullness: float = 0.8  # A tile with more padding than this gets no more rows: 87% against 74%.
@@ -53,10 +59,11 @@ class Thresholds:
 
     # Tensors that lie along the rows.
     transposed_rows: tuple[int, int] = (256, 64)  # In a tile: if all tensors lie so, and if some lie along the columns.
-    transposed_tile: int = 4096  # Elements, and twice that where columns are reduced.
+    transposed_tile: int = 4096  # Elements.
+    transposed_thread_elements: int = 64  # Where columns are reduced: 76% against 65% with half as many.
     fewest_transposed_rows: tuple[int, ...] = (16, 8)  # `by_count` of 1,024 columns. Sixteen fill a sector of 32 bytes.
-    widest_transposed: int = 4096  # A wider row is looped over, in these steps:
-    transposed_step: int = 256
+    widest_transposed: int = 2048  # A wider row is looped over, in steps of these rows and columns:
+    transposed_step: tuple[int, int] = (32, 256)
 
     # Adding up partial sums: elements in a tile, and the fewest and the most partial sums in it.
     column_tile: tuple[int, int, int] = (2**20, 8, 256)
@@ -92,6 +99,7 @@ class Thresholds:
     spare_registers: int = 40  # For each thread, beside its row.
     pipeline_share: float = 0.75  # Of shared memory.
     deep_pipeline_bytes: int = 24 * 1024  # Steps up to this size get four stages, and others three.
+    narrow_stages: int = 2  # With half the threads: 90% against 76% for LayerNorm's backward at width 256.
 
     # Prefetching into the L2 cache gains up to 25 points, where an SM holds few programs.
     prefetched_bytes: int = 4 * 2**20  # From 3 to 5 MB serve alike. More is evicted before its turn.
@@ -115,6 +123,8 @@ H100 = Tuning(
         resident_widths=(32_768, 16_384, 16_384, 16_384, 8192),
         loop_steps=(8192,),
         transposed_tile=2048,
+        transposed_thread_elements=32,
+        transposed_step=(16, 256),
         widest_transposed=1024,
         tolerated_spill=1.75,  # A backward that spills a little beats a loop: 77% against 58% at width 8192.
     ),
