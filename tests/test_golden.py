@@ -1,8 +1,10 @@
 """What the compiler emits for a dozen calls on an H100, one for each way in which a kernel can be shaped.
+And the tiling of each of the benchmark's cases: where a line changes, that case's figures need a new run.
 
 After a change that is meant to alter them, `FUSECHAIN_GOLDEN=write pytest tests/test_golden.py` writes them anew.
 """
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -13,6 +15,7 @@ import torch.nn.functional as F
 from support import BF16, FP32
 
 import fusechain as fc
+from fusechain.bench import suites
 from fusechain.internals import triton
 
 
@@ -58,6 +61,23 @@ def test_the_kernel_is_as_recorded(monkeypatch, name):
     text = "".join(
         f"{part}\n\n" for part in re.split(r"\n\n(?=# )", stages) if part.startswith(("# Tiling", "# Source"))
     )
+    compare(name, text)
+
+
+def test_the_benchmarks_tilings_are_as_recorded():
+    cases = {(x.job.name, x.job.backward, x.size[-1], x.dtype): x for x in suites.catalog().values()}
+    lines = []
+    for case in cases.values():
+        found = [case.explain()]
+        with contextlib.suppress(fc.UnsupportedError):  # As for RoPE's tables, whose gradient the case doesn't take.
+            found += [found[0].backward()] if case.job.backward else []
+        tilings = [x for each in found for kernel in each._built.kernels for x in kernel.tilings.values()]
+        texts = (f"{x.schedule} {[x.rows, *x.blocks.values()]}, {x.threads} threads" for x in tilings)
+        lines.append(f"{case.name}: {'; '.join(texts)}")
+    compare("benchmark", "\n".join(lines))
+
+
+def compare(name, text):
     path = Path(__file__).parent / "golden" / f"{name}.txt"
     if os.environ.get("FUSECHAIN_GOLDEN") == "write":
         path.write_text(text.rstrip() + "\n")

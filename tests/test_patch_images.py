@@ -14,6 +14,7 @@ from test_patch_stays_on import close
 from torch import nn
 
 import fusechain as fc
+from fusechain.patching import convolutions
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -78,6 +79,18 @@ def test_a_batch_of_one_lies_as_before_once_sizes_are_open():
         found, expected = vae.encoder(x), eager(vae.encoder, x)
         close(found, expected)
         assert found.stride() == expected.stride()
+
+
+@torch.no_grad()
+def test_a_large_filter_is_transposed_by_a_kernel_in_each_call(monkeypatch):
+    monkeypatch.setattr(convolutions, "LEAST_VALUES", 1)
+    model, x = ready(nn.Sequential(nn.Conv3d(8, 4, 3), nn.Tanh()), BF16), randn(1, 8, 3, 4, 4)
+    report = fc.patch(model)
+    for _ in range(2):
+        model[0].weight.data.neg_()
+        assert_accurate(model(x), eager(model, x), eager(copy.deepcopy(model).double(), x.double()))
+    copies = [count for entry, count in report.fused.items() if entry.operations == "contiguous"]
+    assert copies == [2 * 2], report  # Of the input and the weight.
 
 
 def test_a_resnet_keeps_its_gradients():

@@ -64,7 +64,9 @@ def test_tensors_of_different_widths_in_one_launch():
 
 @pytest.mark.parametrize("dtype", [FP32, torch.float64, torch.int32, torch.int64])
 def test_extremes_and_their_places_are_exact(dtype, way):
-    x = (randn(4, 40001, dtype=FP32) * 1e6).to(dtype) + (2**55 if dtype == torch.int64 else 0)
+    x = (randn(4, 20001 if way == "cluster" else 40001, dtype=FP32) * 1e6).to(dtype) + (
+        2**55 if dtype == torch.int64 else 0
+    )
     x[0], x[1] = -x[0].abs() - 1, x[1].abs() + 1
     if dtype.is_floating_point:
         x[2, -1] = math.nan

@@ -33,7 +33,8 @@ _PAD = inspect.signature(F.pad)
 _TAKES_ANY_LAYOUT = re.compile(r"conv(_transpose)?[23]d|linear|_?(adaptive_)?(max|avg)_pool[23]d")
 _SEES_LAYOUT = re.compile(r".*stride.*|is_contiguous|storage_offset|view_as_(real|complex)|update_part")
 LEAST_TF32_CHANNELS = 64
-LEAST_TAPS = 27  # From this size of filter on, a kernel of ours transposes a weight faster than PyTorch: 2.5 times.
+# A kernel of ours transposes a weight 2.5 times as fast as PyTorch if it has this many taps, and values in all.
+LEAST_TAPS, LEAST_VALUES = 27, 2**21
 _COPIES_BY_LAYOUT = ("reshape", "reshape_as", "flatten", "contiguous")
 
 
@@ -79,6 +80,10 @@ def _may_move(node: fx.Node) -> bool:
     return (
         not (result.is_cuda and result.dtype == torch.float32) or min(example(weight).shape[:2]) >= LEAST_TF32_CHANNELS
     )
+
+
+def _is_slow_to_transpose(weight: Tensor) -> bool:
+    return math.prod(weight.shape[2:]) >= LEAST_TAPS and weight.numel() >= LEAST_VALUES
 
 
 def _fixed_storages(operations: Mapping[fx.Node, Operation]) -> set[Any]:
@@ -178,7 +183,7 @@ class _ChannelsLast:
             if (weight := value_of(named["weight"])).requires_grad and result.requires_grad and weight.is_contiguous():
                 # On its way back through these views, the weight's gradient becomes contiguous again.
                 named["weight"] = add("view_as", add("view", named["weight"], -1), named["weight"])
-            elif not result.requires_grad and math.prod(example(weight).shape[2:]) >= LEAST_TAPS:
+            elif not result.requires_grad and _is_slow_to_transpose(example(weight)):
                 named["weight"] = add("contiguous", named["weight"], memory_format=_FORMATS[result.ndim])
         bias, named["bias"] = named["bias"], None
         node.args, node.kwargs = given.args, {}

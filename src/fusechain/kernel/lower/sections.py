@@ -15,6 +15,8 @@ from ...graph.nodes import Buffer, Node
 from ..layout import Layout, is_image
 from .values import Address, Axis, Dot, Folded, Index, Load, Position, Value, Write, choices
 
+SMALL_SHARE = 16  # A tensor that is this many times narrower than its section's widest doesn't decide the tiling.
+
 
 @dataclass(frozen=True, eq=False)
 class Section:
@@ -32,8 +34,8 @@ class Section:
 
     @property
     def is_transposed(self) -> bool:
-        """Whether some tensor's neighbours in memory are rows, and not columns."""
-        return bool(self.rows) and not self.dots and any(_is_transposed(x, self.rows[-1]) for x in self.addresses)
+        """Whether some large tensor's neighbours in memory are rows, and not columns."""
+        return bool(self.rows) and not self.dots and _lie_along(self.addresses, self.rows[-1])
 
     @property
     def addresses(self) -> list[Address]:
@@ -142,10 +144,11 @@ def _belong_together(a: Write, b: Write) -> bool:
 
 
 def _is_main(address: Address, write: Write) -> bool:
-    def size(address: Address) -> int:
-        return math.prod(axis.extent for axis in address.axes if isinstance(axis.extent, int))
+    return address is write.address or _width(address) == max(map(_width, write.addresses))
 
-    return address is write.address or size(address) == max(map(size, write.addresses))
+
+def _width(address: Address) -> int:
+    return math.prod(axis.extent for axis in address.axes if isinstance(axis.extent, int))
 
 
 def _section(writes: list[Write], summed: frozenset[Axis], layouts: Mapping[Node, Layout]) -> Section:
@@ -155,7 +158,7 @@ def _section(writes: list[Write], summed: frozenset[Axis], layouts: Mapping[Node
     addresses = [value for value in values if isinstance(value, Address)]
     indexes = [x.offset for x in addresses] + [value.index for value in values if isinstance(value, Position)]
     is_plain = not summed and not any(write.has_dot for write in writes)
-    if outer and is_plain and any(is_image(x.buffer) or _is_transposed(x, outer[-1]) for x in addresses):
+    if outer and is_plain and (any(is_image(x.buffer) for x in addresses) or _lie_along(addresses, outer[-1])):
         # A tile then stays within one run of rows, and reads the tables of its sample only once.
         runs = list(_merge(outer, indexes))
         groups = tuple(outer[: outer.index(runs[-2]) + 1]) if len(runs) > 1 else ()
@@ -163,8 +166,11 @@ def _section(writes: list[Write], summed: frozenset[Axis], layouts: Mapping[Node
     return Section(tuple(writes), tuple(values), groups, rows, _merge(groups, indexes) | _merge(rows, indexes))
 
 
-def _is_transposed(address: Address, row: Axis) -> bool:
-    return address.offset.coefficient(row) == 1 and any(axis.is_inner for axis in address.axes)
+def _lie_along(addresses: Sequence[Address], row: Axis) -> bool:
+    """Whether one of them does, other than a small one, such as a format's scales."""
+    widest = max((_width(x) for x in addresses if row in x.axes), default=0)
+    along = [x for x in addresses if x.offset.coefficient(row) == 1 and any(axis.is_inner for axis in x.axes)]
+    return any(_width(x) * SMALL_SHARE > widest for x in along)
 
 
 def _memory_order(write: Write, layouts: Mapping[Node, Layout]) -> list[Axis]:
