@@ -189,24 +189,34 @@ def test_deepseeks_router_is_one_chain(kernels):
 
 @needs_gpu
 def test_three_hundred_steps_without_logits_follow_eagers_loss():
-    """Four of five tokens follow from the one before. The logits take several chunks."""
-    classes, sizes = 151_936, {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
-    ids = torch.randint(1000, (300, 16, 160))
+    """Four of five tokens follow from the one before. Without a warm-up, eager's own curve hangs on its last bits."""
+    ids = torch.randint(1000, (300, 16, 160), generator=torch.manual_seed(0))
     for place in range(1, 160):
         ids[..., place] = ((7 * ids[..., place - 1] + 1) % 1000).where(torch.rand(300, 16) < 0.8, ids[..., place])
-    curves = []
-    for is_patched in (False, True):
-        model, losses = language_model("qwen3", FP32, vocab_size=classes, **sizes).train(), []
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
-        report = is_patched and fc.patch(model, logits=False)
-        for batch in (151 * ids).to(DEVICE):
-            with torch.autocast(DEVICE, BF16):
-                output = model(batch, labels=batch, use_cache=False)
-            output.loss.backward()
+    sizes = {"vocab_size": 151_936, "hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+    plain = language_model("qwen3", FP32, **sizes).train()
+    patched, twin = copy.deepcopy(plain), copy.deepcopy(plain)
+    report, curves = fc.patch(patched, logits=False), []
+
+    def backward(model, batch, *, autocast=True):
+        model.zero_grad()
+        with torch.autocast(DEVICE, BF16, enabled=autocast):
+            loss = model(batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        return loss.detach(), torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+    for model in (plain, patched):
+        optimizer, losses = torch.optim.AdamW(model.parameters(), 5e-4, fused=True), []
+        warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / 50, total_iters=49)
+        for step, batch in enumerate((151 * ids).to(DEVICE)):
+            loss, gradient = backward(model, batch)
+            if model is patched and step % 10 == 0:  # On the same weights, no difference can have built up.
+                twin.load_state_dict(patched.state_dict())
+                assert_accurate(gradient, backward(twin, batch)[1], backward(twin, batch, autocast=False)[1])
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
-            optimizer.zero_grad()
-            losses.append(output.loss.detach())
+            warm_up.step()
+            losses.append(loss)
         curves.append(torch.stack(losses).view(-1, 10).mean(1))
-    print(curves)
-    assert output.logits is None and report.fused and curves[0][-1] < curves[0][0] / 3
+    assert any("cross_entropy" in entry.operations for entry in report.fused) and curves[0][-1] < curves[0][0] / 3
     torch.testing.assert_close(curves[1], curves[0], rtol=0.02, atol=0)

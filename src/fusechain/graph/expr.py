@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import Counter
@@ -18,7 +19,19 @@ class Expr:
     args: tuple[Any, ...]
 
     def __repr__(self) -> str:
-        return source(self)
+        return self.text
+
+    @functools.cached_property
+    def text(self) -> str:
+        """As a Python expression. Normal forms are sorted by it."""
+        args = list(map(repr, self.args))
+        if self.op in SYMBOLS:
+            return self.op + "_".join(args)
+        if self.op == "product":
+            return f"({' * '.join(args[args[0] == '1' :])})"
+        if self.op == "sum":
+            return f"({' + '.join(args)})"
+        return OPERATORS[self.op][0].format(*args)
 
 
 Size = int | Expr
@@ -92,7 +105,8 @@ def terms(size: Size) -> tuple[Size, ...]:
 
 
 def product(*sizes: Size) -> Size:
-    coefficient, atoms = 1, list[Expr]()
+    coefficient = 1
+    atoms: list[Expr] = []
     for size in sizes:
         constant, symbolic = factors(size)
         coefficient *= constant
@@ -145,12 +159,13 @@ def ceil_divide(size: Size, by: Size) -> Size:
 def substitute(item: Any, values: Mapping[Expr, Any]) -> Any:
     """Replace symbols in a number, or in nested tuples of numbers."""
     if isinstance(item, tuple):
-        return tuple(substitute(part, values) for part in item)
+        return tuple([part if type(part) is int else substitute(part, values) for part in item])
     if not isinstance(item, Expr):
         return item
     if item.op in SYMBOLS:
-        return substitute(values[item], values) if item in values else item
-    return apply(item.op, *substitute(item.args, values))
+        return item if (value := values.get(item)) is None else substitute(value, values)
+    args = substitute(item.args, values)
+    return item if all(map(operator.is_, args, item.args)) and any(symbols(item)) else apply(item.op, *args)
 
 
 def symbols(item: Any) -> Iterator[Expr]:
@@ -163,13 +178,4 @@ def symbols(item: Any) -> Iterator[Expr]:
 
 def source(number: Number) -> str:
     """The number as a Python expression."""
-    if not isinstance(number, Expr):
-        return repr(number)
-    args = [source(arg) for arg in number.args]
-    if number.op in SYMBOLS:
-        return number.op + "_".join(args)
-    if number.op == "product":
-        return f"({' * '.join(args[args[0] == '1' :])})"
-    if number.op == "sum":
-        return f"({' + '.join(args)})"
-    return OPERATORS[number.op][0].format(*args)
+    return repr(number)

@@ -55,8 +55,10 @@ def field_names(kind: Any) -> tuple[str, ...] | None:
 def branch(value: Any) -> Branch | None:
     """None for a leaf. A user's subclass of a container, unless it is a record, is rebuilt as the plain container."""
     kind = type(value)
-    if kind in (torch.Tensor, int, bool, type(None)):
+    if kind in (torch.Tensor, torch.nn.Parameter, int, float, str, bool, type(None)):
         return None
+    if kind in (tuple, list):
+        return Branch(kind, range(len(value)), list(value))
     if kind in (torch.Size, Shape):
         return Branch(Shape, range(len(value)), list(value))
     if (fields := field_names(kind)) is not None:
@@ -75,13 +77,13 @@ def branch(value: Any) -> Branch | None:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """A frozen dataclass of constants, such as a quantised format, is one leaf."""
-    if (found := branch(tree)) is None or (is_frozen(tree) and is_constant(tree)):
+    if (found := branch(tree)) is None or (found.is_record and is_frozen(tree) and is_constant(tree)):
         return function(tree)
     return found.rebuild([map_leaves(function, item) for item in found.items])
 
 
 def leaves(tree: Any) -> list[Any]:
-    if (found := branch(tree)) is None or (is_frozen(tree) and is_constant(tree)):
+    if (found := branch(tree)) is None or (found.is_record and is_frozen(tree) and is_constant(tree)):
         return [tree]
     return [leaf for item in found.items for leaf in leaves(item)]
 

@@ -95,6 +95,12 @@ CAN_CAPTURE = (
 # The first two only cost a call time. With the last, guards miss a module whose class has been replaced.
 for _name in ("record_runtime_overhead", "use_lamba_guard_for_object_aliasing", "use_recursive_dict_tags_for_guards"):
     _SETTINGS |= {_name: False} if find(f"torch._dynamo.config:{_name}") else {}
+# Work that serves only Dynamo's logs, with what stands in for it. It takes a tenth of a first capture.
+_NEEDLESS: dict[str, Any] = {
+    "torch._dynamo.symbolic_convert:get_funcname": lambda *args: None,
+    "torch._dynamo.guards:profile_guard_manager": lambda *args: 0.0,
+}
+_NEEDLESS = {path.replace(":", "."): stand_in for path, stand_in in _NEEDLESS.items() if find(path)}
 _RUNS_WELL = ("tag_activation_checkpoint", "triton_kernel_wrapper")  # The subgraphs that don't need Inductor.
 
 Frames = list[tuple[types.CodeType, int]]  # The functions that Dynamo is in, innermost first, each with its line.
@@ -238,7 +244,10 @@ class Capturer:
             _replaced("format_value", _format_value),
             mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
             _hidden(opaque),
+            contextlib.ExitStack() as shortcuts,
         ):
+            for path, stand_in in _NEEDLESS.items():
+                shortcuts.enter_context(mock.patch(path, stand_in))
             verdict = self._torchdynamo_orig_backend(frame, cache_entry, self._states[id(frame.f_code)])
         if verdict.guarded_code is None:
             return None
