@@ -105,7 +105,7 @@ def test_plots_are_drawn_from_several_files(tmp_path, capsys):
     Report({"GPU": "mock"}, [], models=[model]).save(models)
     Report({}, []).save(empty)
     assert cli.main(["report", str(kernels), str(models), "--plots", str(tmp_path / "plots")]) == 0
-    assert {path.name for path in (tmp_path / "plots").iterdir()} == {"copy-speed.png", "ratios.png", "models.png"}
+    assert {path.stem for path in (tmp_path / "plots").iterdir()} == {"copy-speed", "ratios", "models", "jobs"}
     with pytest.raises(SystemExit):
         cli.main(["report", str(empty), "--plots", str(tmp_path)])
     assert "nothing to plot" in capsys.readouterr().err

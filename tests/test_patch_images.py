@@ -161,6 +161,29 @@ def test_the_layout_between_convolutions_doesnt_show(name):
     assert facts[-1] is True
 
 
+LAYERS = {
+    "a norm": lambda m, x: m.second(F.group_norm(m.first(x), 2)),
+    "tokens": lambda m, x: m.first((x.flatten(2).mT * 2).contiguous().mT.reshape(x.shape) + x),
+    "padding": lambda m, x: F.pad(m.second(m.first(x) + x), (0, 1, 0, 1)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@torch.no_grad()
+def test_a_result_lies_as_eagers_where_a_size_is_one(name):
+    class Model(nn.Module):
+        def forward(self, x):
+            return LAYERS[name](self, x)
+
+    model = Model()
+    model.first, model.second = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1)
+    report = fc.patch(ready(model, BF16))
+    for size in [(1, 1, 2), (2, 1, 1), (2, 3, 3)]:
+        x = randn(*size, 4).permute(0, 3, 1, 2)
+        found = [[step for n, step in zip(y.shape, y.stride()) if n > 1] for y in (model(x), eager(model, x))]
+        assert found[0] == found[1] and report.fused
+
+
 def test_gradients_lie_as_their_weights_and_an_input_may_change_after_its_padding():
     class Padded(nn.Conv2d):
         def forward(self, x):

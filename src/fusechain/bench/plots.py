@@ -1,11 +1,14 @@
 """Saved results as pictures."""
 
+import math
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
 from . import targets
 from .case import COMPILE, COPY, EAGER, LARGE_BYTES, LIBRARIES, LIGER, OURS
+from .models.cases import DECODE, GENERATE
+from .models.cases import LOSS as HEAD
 from .peers import load
 from .record import ModelRow, Report, Row
 
@@ -24,11 +27,16 @@ def draw(reports: Sequence[Report], directory: Path) -> list[Path]:
     """Write the plots for which the reports have figures, and return their paths."""
     rows = [row for report in reports for row in report.rows if OURS in row.valid(row.gpu_us)]
     models = [row for report in reports for row in report.models if any(map(row.valid, MODEL_MEASURES))]
+    jobs: dict[str, ModelRow] = {}  # The first size of each.
+    for row in models:
+        if row.kind not in (DECODE, HEAD) and {EAGER, OURS} <= row.valid("wall_ms").keys():
+            jobs.setdefault(row.name.rpartition("/")[0], row)
     gpus = ", ".join(dict.fromkeys(report.machine["GPU"] for report in reports if "GPU" in report.machine))
     plots: dict[str, tuple[Any, Sequence[Any]]] = {
         "copy-speed": (_copy_speed, [row for row in rows if targets.copy_share(row)]),
         "ratios": (_ratios, [row for row in rows if targets.lead(row, [*LIBRARIES, *targets.COMPILERS])]),
-        "models": (_models, models),
+        "models": (_models, [row for row in models if row.kind != GENERATE]),
+        "jobs": (_jobs, list(jobs.values())),
     }
     paths = []
     for name, (plot, shown) in plots.items():
@@ -94,6 +102,24 @@ def _models(figure: Any, rows: Sequence[ModelRow]) -> None:
             axes.spines[["top", "right", "bottom"]].set_visible(False)
     for axes, measure in zip(figure.axes, measures):
         axes.set_title(MODEL_MEASURES[measure], fontsize=9, loc="left")
+    _add_legend(figure)
+
+
+def _jobs(figure: Any, rows: Sequence[ModelRow]) -> None:
+    for axes, row in zip(grid := figure.subplots(2, math.ceil(len(rows) / 2), squeeze=False).ravel(), rows):
+        times = row.valid("wall_ms")
+        for place, (name, colour) in enumerate(COLOURS.items()):
+            if name in times:
+                axes.bar_label(axes.bar(place, times[EAGER] / times[name], color=colour), fmt="%.1f×", fontsize=8)
+        axes.set_title(row.name.removeprefix("models/").replace("/", "\n"), fontsize=8)
+        axes.set(xlim=(-0.6, len(COLOURS) - 0.4), ymargin=0.15)
+    for axes in grid:
+        axes.set_axis_off()
+    figure.supylabel("Speed of the whole job, over eager PyTorch's", fontsize=9)
+    _add_legend(figure)
+
+
+def _add_legend(figure: Any) -> None:
     keys = [load("matplotlib.patches.Patch")(color=colour, label=name) for name, colour in COLOURS.items()]
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
 

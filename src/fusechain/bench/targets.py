@@ -49,7 +49,8 @@ MEANINGS = {
     "loss": f"a head with its loss takes over {LOSS_OVER_PRODUCTS}x the time of its products, "
     f"or {PEER_LEAD}x that of torch.compile, or over {LOSS_GIGABYTES} GB at a width of 1,024",
     "training": f"a training step is not {TRAINING_SPEEDUP}x as fast as with Liger, in {TRAINING_MEMORY}x its memory",
-    "start": f"a model's first call is not {START_SPEEDUP}x as fast as torch.compile's",
+    "start": f"a model's first call is not {START_SPEEDUP}x as fast as torch.compile's "
+    f"({GENERATE_START_SPEEDUP}x for generate() and decoders)",
 }
 
 

@@ -121,16 +121,11 @@ def set_value(node: fx.Node, value: Any) -> None:
 
 
 def compute_value(node: fx.Node) -> None:
-    set_value(node, fake_result(node, value_of))
-
-
-def fake_result(node: fx.Node, lookup: Callable[[fx.Node], Any]) -> Any:
-    """From its operands' fake values, by PyTorch's rules in Python, which take open sizes."""
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lookup)
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
     function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
-    modes = (getattr(lookup(other), "fake_mode", None) for other in node.all_input_nodes)  # A subclass has none.
+    modes = (getattr(value_of(other), "fake_mode", None) for other in node.all_input_nodes)  # A subclass has none.
     with next(filter(None, modes), contextlib.nullcontext()), _dynamo.python_dispatcher():
-        return function(*args, **kwargs)
+        set_value(node, function(*args, **kwargs))
 
 
 def is_plain_function(target: Any) -> bool:

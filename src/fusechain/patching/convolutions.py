@@ -7,7 +7,6 @@ operation reads, or that leaves the graph, is *fixed*: it is put back into eager
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import math
 import re
@@ -20,12 +19,12 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ..graph.expr import Order
-from ..graph.tree import map_leaves, tensors_in
+from ..graph.tree import tensors_in
 from ..internals import dynamo, pytorch
 from ..internals.dynamo import set_value, value_of
 from ..kernel.launch import driver
-from ..tracing.arguments import order_of
-from .roles import Operation, Role, adopted, classify, example, is_known, is_ordinary, name_of, storages_of
+from .layouts import eager_orders
+from .roles import Operation, Role, adopted, classify, example, is_ordinary, name_of, storages_of
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTION = inspect.signature(lambda input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: None)
@@ -104,48 +103,10 @@ def _fixed_storages(operations: Mapping[fx.Node, Operation]) -> set[Any]:
     return fixed
 
 
-def _eager_orders(graph: fx.Graph) -> dict[fx.Node, Order]:
-    """How eager PyTorch lays out each tensor.
-
-    Its choice can turn on the stride of a batch of one, which Dynamo's fake views don't always get right. So views are
-    taken again on meta tensors of this call's sizes, and what follows from a difference is computed again.
-    """
-    values, stale = {node: value_of(node) for node in graph.nodes}, set[fx.Node]()
-    is_open = any(isinstance(value, torch.SymInt) for value in values.values())
-    for node, value in values.items():
-        values[node] = map_leaves(lambda x: _like(x, example(x)), value) if is_open else value
-        if node.op.startswith("call") and is_known(node) and tensors_in(value):
-            with contextlib.suppress(Exception):
-                if node.target in ("view", "reshape", "unflatten", "flatten"):
-                    x, *args = fx.node.map_arg(node.args, lambda other: example(values[other]))
-                    if (view := getattr(x, str(node.target))(*args, **node.kwargs)).stride() != values[node].stride():
-                        values[node] = _like(value, view)
-                        stale.add(node)
-                elif is_open or not stale.isdisjoint(node.all_input_nodes):
-                    result = dynamo.fake_result(node, values.__getitem__)
-                    source = values[node.all_input_nodes[0]]
-                    # A real pointwise operation hands that stride on.
-                    values[node] = source if _differ_only_in_batch_stride(result, source) else result
-                    stale.add(node)
-    return {node: order_of(x) for node, x in values.items() if isinstance(x, Tensor) and is_ordinary(x)}
-
-
-def _differ_only_in_batch_stride(a: Any, b: Any) -> bool:
-    is_alike = isinstance(a, Tensor) and isinstance(b, Tensor) and (a.shape, a.dtype) == (b.shape, b.dtype)
-    return is_alike and a.shape[:1] == (1,) and a.stride()[1:] == b.stride()[1:]
-
-
-def _like(fake: Any, blank: Any) -> Any:
-    """A fake tensor with the sizes and strides of a meta one, or else the plain number."""
-    if not isinstance(fake, Tensor):
-        return blank
-    return fake.new_empty_strided(blank.shape, blank.stride()) if is_ordinary(fake) else fake
-
-
 class _ChannelsLast:
     def __init__(self, graph: fx.Graph, operations: Mapping[fx.Node, Operation]) -> None:
         self.graph, self.operations, self.fixed = graph, operations, _fixed_storages(operations)
-        self.orders = _eager_orders(graph)
+        self.orders = eager_orders(operations, _TAKES_ANY_LAYOUT)
         self.moved: set[fx.Node] = set()  # Those that may lie otherwise than in eager PyTorch.
 
     def run(self) -> None:

@@ -16,6 +16,7 @@ from .trial import Trial
 TURNS = 3
 CORES_PER_FIRST_CALL, GIGABYTES_PER_JOB = 4, 4
 CACHE_GIGABYTES = 12  # For each model that generates.
+HEAVY_GIGABYTES = 20  # For the one heavy training step that runs at a time.
 
 Entry = tuple[list[ModelRow], str]  # What one process measures: some sizes of one model, for one contender.
 
@@ -55,6 +56,7 @@ def _batches(rows: Sequence[ModelRow], cases: Mapping[str, ModelCase], settings:
             joined = [*batch, *entries[position + 1 : position + 2]]
             models = {cases[each[0].name].job for each, _ in joined if each[0].kind == GENERATE}
             needed = sum(cases[each[0].name].gigabytes for each, _ in joined) + CACHE_GIGABYTES * len(models)
+            needed += HEAVY_GIGABYTES * (not models and any(cases[each[0].name].is_heavy for each, _ in joined))
             if len(joined) == len(batch) or needed > memory:
                 yield batch
                 batch = []
