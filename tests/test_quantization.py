@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from support import (
@@ -182,3 +184,12 @@ def test_rows_padded_in_the_chain_go_into_a_block_scaled_product(rows, kernels):
     product = torch._scaled_mm(a.values, b.values.T, a.scale, b.scale.T, out_dtype=torch.bfloat16)
     expected = a.dequantize() @ b.dequantize().T
     assert (product - expected).norm() < 0.005 * expected.norm() and not product[rows:].any()
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_a_quantisation_in_plain_pytorch_is_exact_without_its_clamps(kernels, dtype):
+    limit = torch.finfo(dtype).max
+    x = torch.arange(2**16, device=DEVICE).to(torch.int16).view(BF16).float().expand(10, -1).reshape(-1, 4096)
+    scales = tensor([1, 3, -0.7, 1e-5, 7e20, 1e-35, 3e37, 0, math.inf, math.nan]).repeat_interleave(16)[:, None]
+    check(fc.fuse(lambda x, scale: (x / scale).clamp(-limit, limit).to(dtype)), x, scales, exact=True)
+    assert "divide_by_shared" in kernels[0].source and "minimum" not in kernels[0].source

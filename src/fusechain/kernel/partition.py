@@ -20,6 +20,7 @@ from ..graph.expr import Expr, Shape
 from ..graph.nodes import Buffer, Fold, Node, Product, Reduction, State, buffer, fold, reshape
 from ..steps.arithmetic import add
 from ..steps.casts import cast
+from ..steps.quantization import as_saturation
 from ..steps.reductions import is_sum
 from ..steps.registry import with_size
 from ..steps.views import narrow
@@ -84,6 +85,7 @@ class Partition:
             x, weight, *bias = node.operands
             thin = ThinProduct((x, weight), node.shape, torch.float32, self.products.rows[old])
             node = replace(cast(add(thin, cast(bias[0], thin.dtype)) if bias else thin, node.dtype), label=node.label)
+        node = as_saturation(node)
         if old not in self.products.stored and old not in self._stored:
             return node
         kept = self._outputs.get(old) or self._buffer(old.label or "kept", node.shape, node)

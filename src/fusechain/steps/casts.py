@@ -50,8 +50,8 @@ encode = {
     for dtype, name in BYTE_FLOATS.items()
     if name != "e8m0"
 }
-_nan_from = Step("nan_from", 'tl.where(tl.abs({0}) > {1}, float("nan"), {0})', lambda g, *_: (g, None))
-_to_e5m2_or_inf = Step("to_e5m2_or_inf", "device.to_e5m2_or_inf({0})", _pass_gradient)
+nan_from = Step("nan_from", 'tl.where(tl.abs({0}) > {1}, float("nan"), {0})', lambda g, *_: (g, None))
+to_e5m2_or_inf = Step("to_e5m2_or_inf", "device.to_e5m2_or_inf({0})", _pass_gradient)
 complex_pair = Step("complex", "")  # A complex value is a pair of real ones, so no kernel ever sees this.
 gradients.register(Copy, lambda y, g: (g,))
 
@@ -83,8 +83,8 @@ def _to_fp8(node: Node, dtype: torch.dtype) -> Node:
     if torch.tensor(1e9, device="cpu").to(dtype).float().isfinite():
         return encode[dtype](node, dtype=dtype)
     if dtype == torch.float8_e5m2:
-        return _to_e5m2_or_inf(node, dtype=dtype)
-    return encode[dtype](_nan_from(node, _LAST_FINITE[dtype]), dtype=dtype)
+        return to_e5m2_or_inf(node, dtype=dtype)
+    return encode[dtype](nan_from(node, _LAST_FINITE[dtype]), dtype=dtype)
 
 
 def result_type(*operands: Operand) -> torch.dtype:

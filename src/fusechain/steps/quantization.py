@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..graph.errors import UnsupportedError
-from ..graph.nodes import Node, RefuseGradient, Step
-from .arithmetic import clamp, rint
-from .casts import cast, convert, encode
+from ..graph.nodes import Constant, Expand, Node, RefuseGradient, Step
+from .arithmetic import clamp, clamp_max, clamp_min, div, rint
+from .casts import cast, convert, encode, nan_from, to_e5m2_or_inf
 from .registry import decomposes, gradients, traceable
 
 NO_GRADIENT = "a quantised result has no gradient: detach it, or call the operation without quant="
@@ -50,6 +51,25 @@ def _saturate(x: Node, dtype: torch.dtype) -> Node:
         return encode[dtype](x, dtype=dtype)
     clamped = x if bound_divide.made(x) else clamp(x, -largest(dtype), largest(dtype))
     return cast(clamped, dtype) if dtype.is_floating_point else convert(rint(clamped), dtype=dtype)
+
+
+def as_saturation(node: Node) -> Node:
+    """``(x / scale).clamp(-448, 448).to(fp8)`` as `saturate` of `unscale`, which takes half the instructions.
+
+    The conversion clamps by itself, and hides the last bits of a tiny quotient. Any other node stays as it is.
+    """
+    if node.dtype not in encode or not (encode[node.dtype].made(node) or to_e5m2_or_inf.made(node)):
+        return node
+    x, limit = node.operands[0], largest(node.dtype)
+    x = x.operands[0] if nan_from.made(x) else x
+    for step, wanted in ((clamp_max, limit), (clamp_min, -limit)):
+        bound = x.operands[1].operands[0] if step.made(x) and isinstance(x.operands[1], Expand) else None
+        if not (isinstance(bound, Constant) and bound.value == wanted):
+            return node
+        x = x.operands[0]
+    if div.made(x) and isinstance(scale := x.operands[1], Expand) and scale.operands[0].shape[-1:] == (1,):
+        x = shared_divide(*x.operands)
+    return replace(node, operands=(x,), step=encode[node.dtype])  # type: ignore[call-arg]
 
 
 @traceable

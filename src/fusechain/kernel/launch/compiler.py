@@ -35,7 +35,7 @@ class Job(NamedTuple):
             return compiled
         attempts = [(first.spilled, compiled)]
         most = share_of_registers(32 * self.options["num_warps"], programs=1)
-        for limit in sorted({first.registers, min(first.registers + 8, most), most}):
+        for limit in dict.fromkeys([first.registers, min(first.registers + 8, most), None, most]):
             compiled = self._compile(self.options | {"maxnreg": limit})
             attempts.append((usage(compiled).spilled, compiled))
             if not attempts[-1][0]:
