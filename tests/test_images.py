@@ -103,6 +103,10 @@ def test_tokens_that_become_an_image_keep_their_layout():
     assert check(function, tokens, h).stride() == eager(function, tokens, h).stride()
 
 
+def test_a_wide_transposed_row_is_changed_in_place():
+    check(fc.fuse(lambda x: x.copy_(x.roll(1, -1))), randn(3072, 5, dtype=FP32).T, exact=True)
+
+
 def test_a_scale_for_each_head_makes_no_image():
     function = fc.fuse(lambda q, s: q * q.square().mean(-1, keepdim=True).rsqrt() * s)
     check(function, randn(2, 4, 5, 128, dtype=FP32), randn(4, 1, 1, dtype=FP32))

@@ -164,6 +164,8 @@ def test_the_layout_between_convolutions_doesnt_show(name):
 LAYERS = {
     "a norm": lambda m, x: m.second(F.group_norm(m.first(x), 2)),
     "tokens": lambda m, x: m.first((x.flatten(2).mT * 2).contiguous().mT.reshape(x.shape) + x),
+    "a running sum": lambda m, x: F.group_norm(x, 2).cumsum(1) + m.first(x),
+    "frames": lambda m, x: torch.cat(m.first(x).tanh().split(1, 2)[::-1], 2),
     "padding": lambda m, x: F.pad(m.second(m.first(x) + x), (0, 1, 0, 1)),
 }
 

@@ -168,14 +168,11 @@ def test_a_backward_without_a_cluster_reads_a_row_once_if_it_nearly_fits(width, 
     assert ("for start" in kernel.source) == is_looped
 
 
-def test_a_kernel_that_spills_is_compiled_again_with_more_registers(monkeypatch):
+def test_a_kernel_that_spills_is_compiled_again_with_more_registers():
     """Under this limit, 32 values in each thread must spill."""
-    job = driver.job
-    monkeypatch.setattr(driver, "job", lambda kernel, target: job(replace(kernel, registers=24), target))
-    explanation = fc.explain(fc.layer_norm, empty(9, 4096, dtype=FP32))
-    assert not spills(explanation.compile()[0])
-    monkeypatch.setattr(compiler, "share_of_registers", lambda threads, programs: 24)
-    assert spills(explanation.compile()[0])
+    (kernel,) = fc.explain(fc.layer_norm, empty(9, 4096, dtype=FP32)).on("sm_90")._built.kernels
+    job = driver.job(replace(kernel, registers=24), Target.named("sm_90"))
+    assert spills(job._compile(job.options)) and not spills(job.compile())
 
 
 @pytest.mark.parametrize("width", [6656, 8192, 13652, 32768, 65536, 81920, 131072])

@@ -165,6 +165,7 @@ def substitute(item: Any, values: Mapping[Expr, Any]) -> Any:
     if item.op in SYMBOLS:
         return item if (value := values.get(item)) is None else substitute(value, values)
     args = substitute(item.args, values)
+    # An operation on plain numbers may have been left unfolded on purpose, and is folded here.
     return item if all(map(operator.is_, args, item.args)) and any(symbols(item)) else apply(item.op, *args)
 
 

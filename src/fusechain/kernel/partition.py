@@ -156,11 +156,12 @@ class Partition:
         return Store(partial, value if looped else reshape(source, partial.shape)), total
 
     def _is_long(self, node: Reduction) -> bool:
-        """Whether to combine it in parts: its row is too long for registers, and each part can be computed alone."""
+        """Whether to combine it in parts: its row is long, and each part can be computed alone."""
         shape, part = node.operands[0].shape, self._target.tuning.plain.part_width
         width = shape[node.axes[0]] if len(node.axes) == 1 else None
         if not isinstance(width, int):
             return False
+        # If the chain stores nothing as wide, the row isn't read again, and parts pay sooner.
         is_only_reduced = width > max(self._target.tuning.plain.widest_only_reduced, self._widest_store)
         if width <= self._target.longest_row(sums_rows=False) and not is_only_reduced:
             return False

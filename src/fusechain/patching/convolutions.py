@@ -24,14 +24,14 @@ from ..internals import dynamo, pytorch
 from ..internals.dynamo import set_value, value_of
 from ..kernel.launch import driver
 from .layouts import eager_orders
-from .roles import Operation, Role, adopted, classify, example, is_ordinary, name_of, storages_of
+from .roles import Operation, Role, adopted, classify, example, is_known, is_ordinary, name_of, storages_of
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTION = inspect.signature(lambda input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: None)
 _PAD = inspect.signature(F.pad)
 _TAKES_ANY_LAYOUT = re.compile(r"conv(_transpose)?[23]d|linear|_?(adaptive_)?(max|avg)_pool[23]d")
 _SEES_LAYOUT = re.compile(r".*stride.*|is_contiguous|storage_offset|view_as_(real|complex)|update_part")
-LEAST_TF32_CHANNELS = 64
+LEAST_TF32_CHANNELS = 64  # From this many on, cuDNN takes TF32 in either layout.
 # A kernel of ours transposes a weight 2.5 times as fast as PyTorch if it has this many taps, and values in all.
 LEAST_TAPS, LEAST_VALUES = 27, 2**21
 _COPIES_BY_LAYOUT = ("reshape", "reshape_as", "flatten", "contiguous")
@@ -72,13 +72,12 @@ def _is_convolution(node: fx.Node) -> bool:
 
 
 def _may_move(node: fx.Node) -> bool:
-    """cuDNN rounds a convolution of a few fp32 channels to TF32 only if they come last, so it keeps its layout."""
-    if not name_of(node).startswith("conv") or not isinstance(result := value_of(node), Tensor):
+    """cuDNN rounds a convolution of a few fp32 channels to TF32 only in channels-last, so that keeps its layout."""
+    if not name_of(node).startswith("conv"):
         return True
-    weight = value_of(node.args[1] if len(node.args) > 1 else node.kwargs["weight"])
-    return (
-        not (result.is_cuda and result.dtype == torch.float32) or min(example(weight).shape[:2]) >= LEAST_TF32_CHANNELS
-    )
+    given: Any = node.args[1] if len(node.args) > 1 else node.kwargs["weight"]
+    weight, result = example(value_of(given)), value_of(node)
+    return not (result.is_cuda and result.dtype == torch.float32) or min(weight.shape[:2]) >= LEAST_TF32_CHANNELS
 
 
 def _is_slow_to_transpose(weight: Tensor) -> bool:
@@ -88,7 +87,9 @@ def _is_slow_to_transpose(weight: Tensor) -> bool:
 def _fixed_storages(operations: Mapping[fx.Node, Operation]) -> set[Any]:
     fixed, holders = set(), defaultdict[Any, list[fx.Node]](list)
     for node, operation in operations.items():
-        takes_any = operation.role is Role.ROW or (_TAKES_ANY_LAYOUT.fullmatch(name_of(node)) and _may_move(node))
+        takes_any = operation.role is Role.ROW or (
+            is_known(node) and _TAKES_ANY_LAYOUT.fullmatch(name_of(node)) and _may_move(node)
+        )
         is_safe = operation.role is Role.FREE or (takes_any and isinstance(value_of(node), Tensor))
         if not is_safe or _SEES_LAYOUT.fullmatch(name_of(node)):
             fixed |= {storage for other in node.all_input_nodes for storage in storages_of(other)}
@@ -106,7 +107,7 @@ def _fixed_storages(operations: Mapping[fx.Node, Operation]) -> set[Any]:
 class _ChannelsLast:
     def __init__(self, graph: fx.Graph, operations: Mapping[fx.Node, Operation]) -> None:
         self.graph, self.operations, self.fixed = graph, operations, _fixed_storages(operations)
-        self.orders = eager_orders(operations, _TAKES_ANY_LAYOUT)
+        self.orders = eager_orders(operations)
         self.moved: set[fx.Node] = set()  # Those that may lie otherwise than in eager PyTorch.
 
     def run(self) -> None:

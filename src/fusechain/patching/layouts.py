@@ -1,14 +1,15 @@
 """How eager PyTorch lays out each tensor of a captured graph.
 
 Its choice can turn on the device, and on the stride of an axis of size 1. Fake tensors don't always get that right. So
-each harmless operation is run by itself, on zeros of this call's sizes.
+each operation that has no effect is run by itself, on zeros of this call's sizes.
 """
 
 from __future__ import annotations
 
 import contextlib
-import re
+import operator
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,53 +18,74 @@ from torch import Tensor, fx
 from ..graph.expr import Order
 from ..graph.strides import memory_order
 from ..graph.tree import map_leaves, tensors_in
+from ..internals import pytorch
 from ..internals.dynamo import value_of
 from ..tracing.arguments import example_value
-from .roles import Operation, Role, example, is_known, is_ordinary, name_of
+from .roles import Operation, Role, example, is_known, is_ordinary
 
 
-def eager_orders(operations: Mapping[fx.Node, Operation], harmless: re.Pattern[str]) -> dict[fx.Node, Order]:
-    """`harmless` matches the names of those that may run, beside views and row operations."""
-    blanks, answers = dict[fx.Node, Any](), dict[Any, Any]()
+def eager_orders(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Order]:
+    found, answers = dict[fx.Node, Any](), dict[Any, Any]()
     for node, operation in operations.items():
-        blanks[node] = map_leaves(_blank, value_of(node))
+        found[node] = map_leaves(_outline, value_of(node))
         if not (node.all_input_nodes and tensors_in(value_of(node))):
             continue
-        call, first = fx.node.map_arg((node.args, node.kwargs), blanks.__getitem__), node.all_input_nodes[0]
-        may_run = operation.role in (Role.ROW, Role.FREE) or harmless.fullmatch(name_of(node))
-        if may_run and is_known(node) and not tensors_in(call):
-            if (key := (node.target, repr(call))) not in answers:
-                answers[key] = _tried(node, call)
-            blanks[node] = answers[key] or blanks[node]
-        elif repr(blanks[node]) == repr(map_leaves(_blank, value_of(first))):  # As dropout does, it keeps the layout.
-            blanks[node] = blanks[first]
-    return {node: memory_order(x.shape, x.strides) for node, x in blanks.items() if isinstance(x, _Blank)}
+        call: Any = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
+        (args, kwargs), first = call, node.all_input_nodes[0]
+        if node.target is operator.getitem and isinstance(args[0], tuple | list):
+            found[node] = args[0][args[1]]
+        elif operation.updates:
+            found[node] = found[first]
+        elif operation.role is not Role.BARRIER and is_known(node) and not tensors_in([args, kwargs]):
+            if (key := (node.target, repr([args, kwargs]))) not in answers:
+                answers[key] = _tried(node, args, kwargs, may_draw=operation.role is Role.FIXED)
+            # One that can't run, such as dropout, keeps its input's layout if it does so for fake tensors.
+            is_alike = found[node] == map_leaves(_outline, value_of(first))
+            found[node] = answers[key] or found[first if is_alike else node]
+    return {node: memory_order(x.shape, x.strides) for node, x in found.items() if isinstance(x, _Outline)}
 
 
-class _Blank:
+@dataclass(frozen=True)
+class _Outline:
     """All of a tensor but its values."""
 
-    def __init__(self, x: Tensor) -> None:
-        self.shape, self.strides = (list(map(example_value, each)) for each in (x.shape, x.stride()))
-        self.dtype, self.device = x.dtype, x.device
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
-    def __repr__(self) -> str:
-        return repr(vars(self))
-
-    def zeros(self) -> Tensor:
-        x = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-        x.untyped_storage().fill_(0)
-        return x
+    @property
+    def span(self) -> int:
+        return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides))
 
 
-def _blank(value: Any) -> Any:
-    return example(value) if not isinstance(value, Tensor) else _Blank(value) if is_ordinary(value) else value
+def _outline(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return example(value)
+    if not is_ordinary(value):
+        return value
+    shape, strides = (tuple(map(example_value, sizes)) for sizes in (value.shape, value.stride()))
+    return _Outline(shape, strides, value.dtype, value.device)
 
 
-def _tried(node: fx.Node, call: Any) -> Any:
-    """The results' blanks. None if there is no memory for them, or if zeros won't do, as for a divisor."""
+def _tried(node: fx.Node, args: Any, kwargs: Any, *, may_draw: bool) -> Any:
+    """The results' outlines. None if it would draw random numbers, if there is no memory, or if zeros won't do."""
+
+    def zeros(x: Any) -> Any:
+        if not isinstance(x, _Outline):
+            return x
+        if len(shared.get((x.dtype, x.device), ())) < x.span:
+            shared[x.dtype, x.device] = torch.zeros(x.span, dtype=x.dtype, device=x.device)
+        return shared[x.dtype, x.device].as_strided(x.shape, x.strides)
+
+    def refuse_draws(facts: pytorch.OperatorFacts) -> None:
+        if facts.is_random:
+            raise RuntimeError("it draws random numbers")
+
+    shared: dict[Any, Tensor] = {}  # The slices of one tensor would otherwise take its memory each.
     function: Any = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
-    with contextlib.suppress(RuntimeError), torch.no_grad():
-        args, kwargs = map_leaves(lambda x: x.zeros() if isinstance(x, _Blank) else x, call)
-        return map_leaves(_blank, function(*args, **kwargs))
+    with contextlib.suppress(RuntimeError, IndexError, ValueError), torch.no_grad():
+        args, kwargs = map_leaves(zeros, (args, kwargs))
+        with pytorch.watching_operators(refuse_draws) if may_draw else contextlib.nullcontext():
+            return map_leaves(_outline, function(*args, **kwargs))
     return None

@@ -40,7 +40,7 @@ class Saving(NamedTuple):
     reused: Collection[Node]  # The outputs that it may read in place of recomputing them.
     copied: frozenset[Node]  # The inputs of which it must keep a copy, if it reads them.
     observable: Collection[Node]  # The outputs whose gradients the caller can observe.
-    longest_row: int  # That it can hold in registers.
+    longest_row: int  # That it reduces again. Of a longer one, it reads the forward's results.
     aliased: Collection[Node] = ()  # The inputs that it keeps under another name, as the caller may assign `.data`.
 
     @staticmethod

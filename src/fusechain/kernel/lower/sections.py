@@ -15,7 +15,7 @@ from ...graph.nodes import Buffer, Node
 from ..layout import Layout, is_image
 from .values import Address, Axis, Dot, Folded, Index, Load, Position, Value, Write, choices
 
-SMALL_SHARE = 16  # A tensor that is this many times narrower than its section's widest doesn't decide the tiling.
+SMALL_RATIO = 16  # A tensor that is this many times narrower than its section's widest doesn't decide the tiling.
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,10 +167,10 @@ def _section(writes: list[Write], summed: frozenset[Axis], layouts: Mapping[Node
 
 
 def _lie_along(addresses: Sequence[Address], row: Axis) -> bool:
-    """Whether one of them does, other than a small one, such as a format's scales."""
+    """Whether a tensor's neighbours in memory lie along `row`. Small ones, such as a format's scales, don't count."""
     widest = max((_width(x) for x in addresses if row in x.axes), default=0)
     along = [x for x in addresses if x.offset.coefficient(row) == 1 and any(axis.is_inner for axis in x.axes)]
-    return any(_width(x) * SMALL_SHARE > widest for x in along)
+    return any(_width(x) * SMALL_RATIO > widest for x in along)
 
 
 def _memory_order(write: Write, layouts: Mapping[Node, Layout]) -> list[Axis]:

@@ -153,8 +153,16 @@ class Footprint:
     @property
     def is_costly(self) -> bool:
         """Whether values need registers for long computations, as to quantise or for a sine."""
-        quantises = any(write.address.dtype.itemsize == 1 for write in self.section.writes)
-        return quantises or any(isinstance(value, Computed) and value.step.is_costly for value in self.section.values)
+        return self.quantises or any(isinstance(x, Computed) and x.step.is_costly for x in self.section.values)
+
+    @property
+    def quantises(self) -> bool:
+        return any(write.address.dtype.itemsize == 1 for write in self.section.writes)
+
+    @property
+    def only_quantises(self) -> bool:
+        """Whether it has one 16-bit row, and reduces that only for its scale."""
+        return self.quantises and self.inputs == 1 and len(self.section.folds) == 1
 
     @property
     def only_streams(self) -> bool:

@@ -50,7 +50,7 @@ def stages(tile: Footprint) -> int:
 def _is_busy(tile: Footprint) -> bool:
     """Whether a small program has one 16-bit row, and waits or computes for long. More of them hide that."""
     tiling, limits = tile.tiling, tile.limits
-    is_long = len(tile.section.folds) > 2 or (tile.is_costly and tile.width > limits.wide_width)
+    is_long = tile.only_quantises if tile.width > limits.wide_width else len(tile.section.folds) > 2
     is_small = tiling.threads == limits.threads and tiling.rows == 1 and not tiling.clustered
     return is_long and is_small and tile.inputs == 1 and tile.vector >= 8
 

@@ -104,13 +104,16 @@ def transposed(tile: Footprint) -> Tiling:
             if (programs := math.ceil(axis.length / tile.tiling.blocks[axis])) > 1:
                 tile = tile.changed(spread={**tile.tiling.spread, axis: programs})
     # What is left is reduced. Fewer rows make room for it, and then a loop.
-    if tile.largest > limits.widest_transposed:
+    # In place, a loop may be impossible. Up to twice the width still fits then.
+    must_loop = tile.largest > 2 * limits.widest_transposed
+    if must_loop or (tile.largest > limits.widest_transposed and hazards.is_safe(section, tile.axes)):
         for axis in (axis for axis in tile.axes if axis not in tile.tiling.spread):
-            while tile.tiling.blocks[axis] > 1 and tile.largest > limits.transposed_step[1]:
+            while tile.tiling.blocks[axis] > 1 and tile.largest > limits.transposed_step:
                 tile = tile.halved(axis).changed(looped=tuple(dict.fromkeys([*tile.tiling.looped, axis])))
     fewest = by_count(limits.fewest_transposed_rows, math.ceil(tile.largest / 1024))
     rows = min(
-        rows, limits.transposed_step[0] if tile.tiling.looped else max(limits.transposed_tile // tile.largest, fewest)
+        rows,
+        limits.looped_transposed_rows if tile.tiling.looped else max(limits.transposed_tile // tile.largest, fewest),
     )
     is_held = bool(section.folds) and not tile.tiling.looped
     each = limits.transposed_thread_elements if is_held else limits.thread_elements
@@ -263,13 +266,16 @@ def _with_more_rows(tile: Footprint) -> Footprint:
         return tile
     if tile.is_wide_sum:
         budget = limits.summing_thread_bytes * threads if tile.fullness > limits.summing_fullness else 0
-    elif (
-        tile.section.groups and not tile.section.sums_rows
-    ) or not tile.section.stores:  # More rows share the loads of their sample's tables.
+    elif tile.section.groups and not tile.section.sums_rows:  # More rows share the loads of their sample's tables.
         budget *= 2
     # A tile may be far larger than what it loads, as where a row's one gradient is spread over its columns.
     fitting = budget // max(tile.moved(tile.streams), tile.largest)
     rows = max(power_of_two(fitting + 1) // 2, tile.least // tile.largest, 1)
+    if (
+        not (tile.section.stores or tile.is_wide_sum)
+        and 2 * rows * tile.largest <= limits.most_thread_elements * threads
+    ):
+        rows *= 2  # A plain sum across rows, as for a group norm, then leaves fewer partial sums.
     if len(tile.section.merged(tile.section.rows)) > 1:
         rows = min(rows, limits.divided_rows * threads)
     # Wrapping costs a sum across rows more at its end, when the threads add up their totals.
@@ -304,8 +310,8 @@ def _threads_for_wide_row(tile: Footprint) -> int:
     most = limits.most_threads // (1 if tile.vector >= 8 or tile.width > 2 * limits.wide_width else 2)
     threads = _within(power_of_two(tile.width // limits.wide_thread_elements), limits.threads, most)
     passes = tile.width / (threads * tile.vector)
-    can_halve = tile.inputs == 1 and tile.width <= limits.most_thread_elements * threads // 2
-    return threads // 2 if tile.is_costly and can_halve and passes < limits.even_passes * math.ceil(passes) else threads
+    can_halve = tile.only_quantises and tile.width <= limits.most_thread_elements * threads // 2
+    return threads // 2 if can_halve and passes < limits.least_pass_fullness * math.ceil(passes) else threads
 
 
 def _within(value: int, least: int, most: int) -> int:

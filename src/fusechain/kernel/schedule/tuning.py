@@ -21,10 +21,10 @@ class Thresholds:
     short_width: int = 4096
     wide_width: int = 8192  # Past it, threads take more elements, so that more programs fit and hide their waits.
     wide_thread_elements: int = 48
-    even_passes: float = (
-        0.9  # If less of the threads' passes is in use, half of them reach 90% against 75% (GELU + FP8),
-    )
-    most_thread_elements: int = 72  # where each then has no more than this.
+    # Where a wide row is quantised, and the threads' passes over it are less full than this, half as many threads take
+    # it: 90% against 75% for GELU + FP8 at width 8960.
+    least_pass_fullness: float = 0.9
+    most_thread_elements: int = 72  # Past it, a thread spills.
     busy_programs: int = 6  # On an SM, for a lone row with much arithmetic: 100% against 95% with five.
     narrow_width: int = 512  # Up to it, rows that are reduced are cheap to hold.
     sparse_fullness: float = 0.7  # With less of a tile in use, half as many threads reach 97% against 88%.
@@ -62,8 +62,9 @@ class Thresholds:
     transposed_tile: int = 4096  # Elements.
     transposed_thread_elements: int = 64  # Where columns are reduced: 76% against 65% with half as many.
     fewest_transposed_rows: tuple[int, ...] = (16, 8)  # `by_count` of 1,024 columns. Sixteen fill a sector of 32 bytes.
-    widest_transposed: int = 2048  # A wider row is looped over, in steps of these rows and columns:
-    transposed_step: tuple[int, int] = (32, 256)
+    widest_transposed: int = 2048  # A wider row is looped over, unless it is changed in place.
+    looped_transposed_rows: int = 32
+    transposed_step: int = 256
 
     # Adding up partial sums: elements in a tile, and the fewest and the most partial sums in it.
     column_tile: tuple[int, int, int] = (2**20, 8, 256)
@@ -124,7 +125,7 @@ H100 = Tuning(
         loop_steps=(8192,),
         transposed_tile=2048,
         transposed_thread_elements=32,
-        transposed_step=(16, 256),
+        looped_transposed_rows=16,
         widest_transposed=1024,
         tolerated_spill=1.75,  # A backward that spills a little beats a loop: 77% against 58% at width 8192.
     ),
