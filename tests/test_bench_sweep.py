@@ -99,7 +99,7 @@ def test_the_sweep_is_judged_as_a_whole_and_lists_its_worst_cases_first():
 
 def test_plots_are_drawn_from_several_files(tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    model = ModelRow("models/tiny/1", "decode", figures={OURS: Figures(wall_ms=1), "eager": Figures(wall_ms=2)})
+    model = ModelRow("models/tiny/1", "prefill", figures={OURS: Figures(wall_ms=1), "eager": Figures(wall_ms=2)})
     kernels, models, empty = (tmp_path / name for name in "abc")
     Report({"GPU": "mock"}, [swept("a", 100, 120), swept("b", 150, 100)]).save(kernels)
     Report({"GPU": "mock"}, [], models=[model]).save(models)

@@ -81,10 +81,20 @@ def test_group_norm_of_any_shape(shape):
 @pytest.mark.parametrize("is_last", [False, True])
 def test_a_groups_variance_is_stable(is_last):
     x = image(1, 8, 28, 28, is_last=is_last) + 3000
-    x[..., 0, 0], x[..., 4, 20] = 0, 1e4  # A corner, and one of the places from which the pivot is taken.
+    x[..., 0, 0], x[..., 4, 20] = 0, 1e4
     exact = F.group_norm(x.double(), 2)
     assert (fc.group_norm(x, 2) - exact).norm() < 1e-5 * exact.norm()
     assert fc.group_norm(x * 0 + 1234.5, 2).count_nonzero() == 0
+
+
+@pytest.mark.parametrize("places", [[(0, 0)], [(7, 7), (21, 35)], [(32, 160), (96, 64)]])
+def test_outliers_cost_a_variance_no_digits_wherever_they_lie(places):
+    """The pivot is taken from the first pixel, and from every 14th from the 7th on."""
+    x = image(1, 2, 224, 224, is_last=True)
+    for row, column in places:
+        x[..., row, column] = 1.2345e6
+    found = fc.fuse(lambda x: x.var((2, 3)))(x)
+    torch.testing.assert_close(found, x.double().var((2, 3)).float(), rtol=2e-6, atol=0)
 
 
 def test_a_sum_across_the_frames_of_an_upsampled_video():

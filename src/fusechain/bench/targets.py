@@ -19,6 +19,7 @@ HOST_US_PER_OPERAND, HOST_US_PER_RESULT, NEW_ROWS_US = 1, 3, 10
 COLD_CALL_S, CACHED_CALL_S, IMPORT_S = 0.5, 0.1, 0.1
 LANGUAGE_SPEEDUP, DIFFUSION_SPEEDUP, DECODE_SPEEDUP, START_SPEEDUP = 1.1, 1.3, 2, 3
 LOSS_OVER_PRODUCTS, LOSS_GIGABYTES, TRAINING_SPEEDUP, TRAINING_MEMORY = 1.2, 1.5, 1.4, 1.15
+FP8_SPEEDUP = 1.1
 # Over eager PyTorch, and over torch.compile.
 DECODER_SPEEDUPS = {"autoencoder_kl_decoder": (3.5, 1.5), "wan_decoder": (2.2, 1.4), "ltx_decoder": (1, 1)}
 
@@ -31,7 +32,8 @@ MEANINGS = {
     "weights": "generate() for one sequence is too far from the speed of reading the weights",
     "generate": "generate() isn't far enough ahead of eager PyTorch, or of the static cache with torch.compile",
     "copy": f"under {COPY_SHARE:.0%} of copy speed ({AWKWARD_COPY_SHARE:.0%} at odd or very wide rows, "
-    f"{BACKWARD_COPY_SHARE:.0%} with a backward, a vocabulary or an image, {SWEEP_COPY_SHARE:.0%} in the sweep)",
+    f"{BACKWARD_COPY_SHARE:.0%} with a backward, a vocabulary, an image or GELU + FP8, "
+    f"{SWEEP_COPY_SHARE:.0%} in the sweep)",
     "peer": f"a peer is over {LARGE_PEER_LEAD - 1:.0%} faster ({PEER_LEAD - 1:.0%} with a backward; "
     f"{PEER_LEAD - 1:.0%} and {SMALL_LEAD_US} µs if not large)",
     "compile": f"torch.compile is over {COMPILE_LEAD - 1:.0%} and {SMALL_LEAD_US} µs faster",
@@ -48,9 +50,10 @@ MEANINGS = {
     "decoder": "a VAE's decoder isn't far enough ahead of eager PyTorch, or of torch.compile",
     "loss": f"a head with its loss takes over {LOSS_OVER_PRODUCTS}x the time of its products, "
     f"or {PEER_LEAD}x that of torch.compile, or over {LOSS_GIGABYTES} GB at a width of 1,024",
+    "fp8": f"an FP8 model's step is not {FP8_SPEEDUP}x as fast as with torch.compile",
     "training": f"a training step is not {TRAINING_SPEEDUP}x as fast as with Liger, in {TRAINING_MEMORY}x its memory",
     "start": f"a model's first call is not {START_SPEEDUP}x as fast as torch.compile's "
-    f"({GENERATE_START_SPEEDUP}x for generate() and decoders)",
+    f"({GENERATE_START_SPEEDUP}x for generate(), decoders and FP8)",
 }
 
 
@@ -85,10 +88,10 @@ def misses(row: Row) -> list[str]:
         return any(ours > max(theirs * factor, theirs + slack) for _, theirs, ours in duels(row, times, rivals))
 
     is_large, is_small = row.kind == "large", row.kind == "small"
-    has_passes = row.name.startswith(("losses/", "images/"))
+    is_demanding = row.name.startswith(("losses/", "images/", "chains/gelu_fp8"))
     is_awkward = row.width % 8 != 0 or row.width > WIDEST_ORDINARY_ROW
     tuned_share = (
-        BACKWARD_COPY_SHARE if row.backward or has_passes else AWKWARD_COPY_SHARE if is_awkward else COPY_SHARE
+        BACKWARD_COPY_SHARE if row.backward or is_demanding else AWKWARD_COPY_SHARE if is_awkward else COPY_SHARE
     )
     least_share = SWEEP_COPY_SHARE if row.is_swept else tuned_share
     peer_lead = LARGE_PEER_LEAD if is_large and not row.backward else PEER_LEAD
@@ -174,13 +177,14 @@ def model_misses(row: ModelRow) -> list[str]:
         is_large = "_1024x" in row.name and extra_gigabytes(row).get(OURS, 0) > LOSS_GIGABYTES
         is_slow = is_under(1 / LOSS_OVER_PRODUCTS, "wall_ms", PRODUCTS) or is_under(1 / PEER_LEAD, "wall_ms", COMPILE)
         return ["loss"] * (is_large or is_slow)
-    least = DIFFUSION_SPEEDUP if row.kind == DIFFUSION else LANGUAGE_SPEEDUP
+    least, is_fp8 = DIFFUSION_SPEEDUP if row.kind == DIFFUSION else LANGUAGE_SPEEDUP, "/fp8_" in row.name
     missed = {
         "outside": row.kind != DECODE and is_under(least, "outside_ms", LIGER, COMPILE),
         "decode": row.kind == DECODE
         and (is_under(DECODE_SPEEDUP, "wall_ms", EAGER, LIGER) or is_under(1, "wall_ms", COMPILE)),
         "training": row.kind == TRAINING
         and (is_under(TRAINING_SPEEDUP, "wall_ms", LIGER) or is_under(1 / TRAINING_MEMORY, "peak_mb", LIGER)),
-        "start": is_under(START_SPEEDUP, "first_call_s", COMPILE),
+        "fp8": is_fp8 and is_under(FP8_SPEEDUP, "wall_ms", COMPILE),
+        "start": is_under(GENERATE_START_SPEEDUP if is_fp8 else START_SPEEDUP, "first_call_s", COMPILE),
     }
     return [name for name in missed if missed[name]]

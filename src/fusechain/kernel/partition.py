@@ -17,7 +17,7 @@ import torch
 from ..graph import expr
 from ..graph.chain import Chain, Store, after_row_sums, base, rewrite, sums_rows, topological
 from ..graph.expr import Expr, Shape
-from ..graph.nodes import Buffer, Fold, Node, Product, Reduction, State, buffer, fold, reshape
+from ..graph.nodes import Buffer, Detach, Expand, Fold, Gather, Node, Product, Reduction, State, buffer, fold, reshape
 from ..steps.arithmetic import add
 from ..steps.casts import cast
 from ..steps.quantization import as_saturation
@@ -234,4 +234,16 @@ def _stored_before_rows(chain: Chain, summed: set[Node], spread: set[Node]) -> s
     results = summed.intersection(store.value for store in chain.stores) if spread else set()
     # What meets a finished sum is needed after the main kernel, which may have changed its source in place.
     met = {x for node in summed if not sums_rows(node) for x in node.operands if x not in summed}
-    return spread | results | {x for x in met if chain.written and not set(chain.written).isdisjoint(topological([x]))}
+    return (
+        spread
+        | results
+        | _sampled(chain)
+        | {x for x in met if chain.written and not set(chain.written).isdisjoint(topological([x]))}
+    )
+
+
+def _sampled(chain: Chain) -> set[Node]:
+    """What a sum across rows takes from a sample of those rows, as a variance its pivot. It is computed only once."""
+    before_sums = topological(node for node in chain.nodes() if sums_rows(node))
+    tables = (x.operands[0] for x in before_sums if isinstance(x, Expand))
+    return {x for x in tables if isinstance(x, Detach) and any(isinstance(y, Gather) for y in topological([x]))}

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ..graph import expr, sizes
+from ..graph import sizes
 from ..graph.errors import UnsupportedError
-from ..graph.nodes import Node, Reducer, Reduction, State, Step, detach
+from ..graph.nodes import Node, Reducer, Reduction, State, Step, detach, iota
 from .activations import exp
-from .arithmetic import absolute, add, clamp, div, equal, fma, less, log, maximum, minimum, mul, rsqrt, sqrt, sub, where
+from .arithmetic import (
+    absolute,
+    add,
+    clamp,
+    div,
+    equal,
+    floor_divide,
+    fma,
+    less,
+    log,
+    maximum,
+    mul,
+    rsqrt,
+    sqrt,
+    sub,
+    where,
+)
 from .casts import as_eager, as_node, cast, convert, result_type, wide
+from .indexing import take
 from .reductions import (
     Folder,
     amax,
@@ -31,6 +47,8 @@ from .reductions import (
 )
 from .registry import decomposes, static, varargs
 from .views import narrow
+
+SAMPLES = 256  # For the pivot of a variance across rows.
 
 
 def _centred(x: Node, axes: Sequence[int]) -> Node:
@@ -71,18 +89,17 @@ def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
 
 
 def _typical(x: Node, axes: Sequence[int]) -> Node:
-    """The median of three values from far apart, and away from an image's border, so that no outlier is taken."""
+    """The mean of a grid of samples. However they fall, it is much nearer to the mean than an outlier is."""
     known = sizes.current()
     if not all(known.holds("lt", 0, x.shape[axis]) for axis in axes):
         return as_node(0, x.dtype)
-    samples = []
-    for sevenths in [(1, 5, 3), (3, 2, 6), (5, 4, 1)]:
-        sample = x
-        for axis, share in zip(axes, itertools.cycle(sevenths)):
-            sample = narrow(sample, axis, expr.apply("floordiv", expr.product(x.shape[axis], share), 7), 1)
-        samples.append(sample)
-    a, b, c = samples
-    return maximum(minimum(a, b), minimum(maximum(a, b), c))
+    count = 2 ** math.ceil(math.log2(SAMPLES) / max(len(axes), 1))
+    samples = first = x
+    for axis in axes:
+        odd = add(mul(iota((count,), 0), 2), 1)
+        places = floor_divide(mul(odd, as_node(x.shape[axis], torch.int64)), 2 * count)
+        samples, first = take(samples, axis, places, asserted=False), narrow(first, axis, 0, 1)
+    return add(first, mean_of(sub(samples, first), axes))  # For equal values, that is exact.
 
 
 def _variance(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
