@@ -94,7 +94,8 @@ def _models(figure: Any, rows: Sequence[ModelRow]) -> None:
     for line, row in zip(figure.subplots(len(rows), len(measures), squeeze=False), rows):
         line[0].set_ylabel(row.name.split("/")[1], rotation=0, ha="right", va="center", fontsize=9)
         for axes, measure in zip(line, measures):
-            values = row.valid(measure)
+            # In a decode step, our kernels hold the products too.
+            values = {} if (row.kind, measure) == (DECODE, "outside_ms") else row.valid(measure)
             for place, (name, colour) in enumerate(COLOURS.items()):
                 if name in values:
                     axes.bar_label(axes.barh(place, values[name], color=colour), fmt=" %.3g", fontsize=7)
