@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 from models import ready
 from support import BF16, DEVICE, FP32, assert_accurate, assert_agrees, eager, randn, tensors
-from test_patch_stays_on import close
+from test_patch import close
 from torch import nn
 
 import fusechain as fc

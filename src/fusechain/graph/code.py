@@ -124,7 +124,7 @@ def despite_threads(work: Callable[[], T]) -> T:
 
 
 def _variables(expression: ast.AST) -> list[ast.Name]:
-    """`ast.walk` takes four times as long, which would be a tenth of a first call."""
+    """By hand, since `ast.walk` would take a tenth of a first call."""
     found, waiting = [], [expression]
     while waiting:
         node = waiting.pop()

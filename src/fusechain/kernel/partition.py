@@ -237,13 +237,13 @@ def _stored_before_rows(chain: Chain, summed: set[Node], spread: set[Node]) -> s
     return (
         spread
         | results
-        | _sampled(chain)
+        | _sampled(summed)
         | {x for x in met if chain.written and not set(chain.written).isdisjoint(topological([x]))}
     )
 
 
-def _sampled(chain: Chain) -> set[Node]:
+def _sampled(summed: set[Node]) -> set[Node]:
     """What a sum across rows takes from a sample of those rows, as a variance its pivot. It is computed only once."""
-    before_sums = topological(node for node in chain.nodes() if sums_rows(node))
+    before_sums = topological(filter(sums_rows, summed))
     tables = (x.operands[0] for x in before_sums if isinstance(x, Expand))
     return {x for x in tables if isinstance(x, Detach) and any(isinstance(y, Gather) for y in topological([x]))}

@@ -66,8 +66,9 @@ def _early(operations: Mapping[fx.Node, Operation], found: Mapping[fx.Node, Slot
     """
     barriers = [found[node] for node, operation in operations.items() if operation.role is Role.BARRIER]
     moved, routed = dict[fx.Node, Slot](), {node for node in operations if name_of(node) == "topk"}
+    last, _ = max(barriers)
     for position, (node, operation) in enumerate(operations.items()):
-        is_last_copy = found[node] == (max(barriers)[0], 0) and name_of(node) in _ONLY_COPY
+        is_last_copy = found[node] == (last, 0) and name_of(node) in _ONLY_COPY
         if operation.role is not Role.ROW or not (is_last_copy or routed):
             continue
         inputs = topological(node.all_input_nodes, lambda x: x.all_input_nodes * (operations[x].role is Role.FREE))

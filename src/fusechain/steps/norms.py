@@ -89,7 +89,7 @@ def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
 
 
 def _typical(x: Node, axes: Sequence[int]) -> Node:
-    """The mean of a grid of samples. However they fall, it is much nearer to the mean than an outlier is."""
+    """The mean of a grid of samples, in which an outlier has only a small share."""
     known = sizes.current()
     if not all(known.holds("lt", 0, x.shape[axis]) for axis in axes):
         return as_node(0, x.dtype)

@@ -24,7 +24,7 @@ class Thresholds:
     # Where a wide row is quantised, and the threads' passes over it are less full than this, half as many threads take
     # it: 90% against 75% for GELU + FP8 at width 8960.
     least_pass_fullness: float = 0.9
-    most_thread_elements: int = 72  # Past it, a thread spills.
+    most_thread_elements: int = 72  # The most that this rule, or a sum's doubled rows, may give a thread.
     busy_programs: int = 6  # On an SM, for a lone row with much arithmetic: 100% against 95% with five.
     narrow_width: int = 512  # Up to it, rows that are reduced are cheap to hold.
     sparse_fullness: float = 0.7  # With less of a tile in use, half as many threads reach 97% against 88%.
