@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,12 +10,12 @@ from test_bench import mock_gpu
 
 from fusechain import cli
 from fusechain.bench import tables, targets
-from fusechain.bench.case import OURS
+from fusechain.bench.case import OURS, OURS_PREWARMED
 from fusechain.bench.compare import relative_error
 from fusechain.bench.gpu import Gpu
 from fusechain.bench.measure import Settings
-from fusechain.bench.models import cases, decoders, generation, runner, training
-from fusechain.bench.record import Figures, ModelRow, Report
+from fusechain.bench.models import cases, decoders, generation, runner, stalls, training
+from fusechain.bench.record import Figures, ModelRow, Report, Request
 from fusechain.tools import timeline
 from fusechain.tools.timeline import KernelTime
 
@@ -74,6 +75,56 @@ def test_the_sizes_of_a_generation_share_processes(monkeypatch):
     runner.run(report, {case.name: case for case in small}, settings, lambda: None)
     assert all(row.valid("wall_ms").keys() == {OURS, "eager"} for row in report.models)
     assert [list(row.valid("first_call_s")) for row in report.models] == [[OURS], []]
+
+
+class TinyGenerator(torch.nn.RMSNorm):
+    """It spares the processes the import of transformers."""
+
+    config = SimpleNamespace(vocab_size=8)
+
+    def generate(self, input_ids, **options):
+        return self(input_ids[..., None] * self.weight.detach())
+
+
+def tiny_generator(shape):
+    return partial(TinyGenerator, 64)
+
+
+def test_stalls_are_measured_with_prewarm_and_without(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    case = replace(stalls.CASES[0], model=tiny_generator, size=(2, 2))
+    report, path = Report({"GPU": "mock"}, [], models=[ModelRow(case.name, case.kind)]), tmp_path / "results.json"
+    settings = Settings(frozenset(), frozenset(["first-call"]), 4, 600, gpu=mock_gpu)
+    for each in (runner, stalls):
+        each.run(report, {case.name: case}, settings, partial(report.save, path))
+    assert Report.load(path) == report and not report.failures()
+    (row,) = report.models
+    captured = {name: [bool(each.captured) for each in figures.requests] for name, figures in row.figures.items()}
+    assert captured == {OURS: [True, True], OURS_PREWARMED: [False, False]}
+    assert row.valid("prepare_s").keys() == row.valid("stall_s").keys() == captured.keys()
+    assert "1x31" in tables.render(report)
+
+
+QUIET = Request(1, 20, 0.1, 0.1, 0, 0, 0)
+CAPTURES, COMPILES = QUIET._replace(first_s=2.1, captured=1), QUIET._replace(compiled=1)
+RECORDS = QUIET._replace(first_s=0.5, recorded=1)
+
+
+@pytest.mark.parametrize(
+    ("patched", "prewarmed", "missed"),
+    [
+        ([CAPTURES] * 3 + [RECORDS], [RECORDS] * 4, []),
+        ([CAPTURES] * 3 + [RECORDS] * 3, [], ["stalls"]),
+        ([QUIET] * 3 + [COMPILES], [QUIET], ["late"]),
+        ([QUIET] * 3 + [RECORDS._replace(first_s=0.7)], [COMPILES], ["late", "prewarm"]),
+    ],
+)
+def test_the_targets_of_stalls(patched, prewarmed, missed):
+    figures = {OURS: Figures(requests=patched), OURS_PREWARMED: Figures(requests=prewarmed)}
+    row = ModelRow("case", cases.STALLS, figures=figures)
+    assert targets.model_misses(row) == missed
+    text = tables.render(Report({"GPU": "mock"}, [], models=[row]), markdown=True)
+    assert [name for name in ("stalls", "late", "prewarm") if f"- {name}:" in text] == missed
 
 
 def test_overlapping_kernels_are_counted_once():

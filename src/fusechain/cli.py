@@ -18,6 +18,7 @@ from .bench.architectures import survey, tiny
 from .bench.case import BASELINES, LIBRARIES, OURS, is_installed
 from .bench.measure import PARTS, Settings
 from .bench.models import runner as model_runner
+from .bench.models import stalls
 from .bench.models.cases import CASES as STEPS
 from .bench.models.decoders import CASES as DECODERS
 from .bench.models.generation import CASES as GENERATIONS
@@ -45,10 +46,8 @@ def _bench(args: argparse.Namespace) -> int:
         raise ValueError("--seed is for the sweep; give --sweep N too")
     seed = args.seed or 0
     catalog = partial(sweep.catalog, args.sweep, seed) if args.sweep else suites.catalog
-    cases, models = (
-        catalog(),
-        {} if args.sweep else {case.name: case for case in (*STEPS, *TRAININGS, *DECODERS, *GENERATIONS, *FP8_CASES)},
-    )
+    model_cases = () if args.sweep else (*STEPS, *TRAININGS, *DECODERS, *GENERATIONS, *FP8_CASES, *stalls.CASES)
+    cases, models = catalog(), {case.name: case for case in model_cases}
     names = suites.select([*cases, *models], args.filters)
     if args.list:
         print("\n".join(names))
@@ -74,6 +73,7 @@ def _bench(args: argparse.Namespace) -> int:
             if report.rows:
                 runner.run(report, settings, save)
             model_runner.run(report, models, settings, save)
+            stalls.run(report, models, settings, save)
         else:
             offline.run(report, cases, models)
     except KeyboardInterrupt:

@@ -27,6 +27,7 @@ SMALL_TOKENS, LARGE_BYTES = 128, 64e6
 SWEEP = "sweep"
 
 OURS, OURS_IN_PLACE = "fusechain", "fusechain-in-place"
+OURS_PREWARMED = "fusechain-prewarmed"
 COPY, EAGER, COMPILE, COMPILE_CASTS = BASELINES = ("copy", "eager", "compile", "compile-casts")
 LIGER, SLOW_TO_BUILD = "liger", "flashinfer-cuda"
 LIBRARIES = {

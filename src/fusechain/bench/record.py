@@ -7,7 +7,7 @@ import sys
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..tools.timeline import KernelTime
 from .case import LIBRARIES, SWEEP, Case
@@ -63,6 +63,22 @@ class Row:
         return {name: value for name, value in times.items() if name not in self.failures}
 
 
+class Request(NamedTuple):
+    """Two identical calls of `generate()`, and how often they captured, compiled a kernel and recorded a CUDA graph."""
+
+    batch: int
+    length: int
+    first_s: float
+    second_s: float
+    captured: int
+    compiled: int
+    recorded: int
+
+    @property
+    def stall_s(self) -> float:
+        return max(self.first_s - self.second_s, 0)
+
+
 @dataclass
 class Figures:
     """One contender on one model."""
@@ -73,9 +89,16 @@ class Figures:
     peak_mb: float | None = None
     report: str = ""
     kernels: list[KernelTime] = field(default_factory=list)
+    prepare_s: float | None = None  # For stalls: `patch` or `prewarm` itself.
+    requests: list[Request] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.kernels = [KernelTime(*kernel) for kernel in self.kernels]
+        self.requests = [Request(*request) for request in self.requests]
+
+    @property
+    def stall_s(self) -> float | None:
+        return sum(request.stall_s for request in self.requests) if self.requests else None
 
     @property
     def outside_ms(self) -> float | None:

@@ -4,16 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from . import targets
-from .case import COMPILE, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
+from .case import COMPILE, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE, OURS_PREWARMED
 from .host import YARDSTICK
 from .models.cases import DECODE, GENERATE, LOSS, PRODUCTS
-from .record import ModelRow, Report, Row
+from .record import ModelRow, Report, Request, Row
 
 Cells = dict[str, str]
-LEFT_ALIGNED = ("case", "best peer", "misses")
+LEFT_ALIGNED = ("case", "best peer", "request", "work after patch", "work after prewarm", "misses")
 NO_GPU = (
     "No GPU was found, so nothing was timed. Results were checked at small sizes on the PyTorch path, which runs no "
     "kernel. Launches and bytes are counted at full size, for forward cases."
@@ -29,10 +30,12 @@ LEGEND = (
 def render(report: Report, *, markdown: bool = False) -> str:
     blocks = [", ".join(f"{name} {value}" for name, value in report.machine.items())]
 
-    def add(title: str, cells_of: Callable[[Any], Cells], rows: Sequence[Row | ModelRow]) -> None:
-        lines = [{"case": row.name, **cells} for row in rows if (cells := cells_of(row))]
+    def add_lines(title: str, lines: Sequence[Cells]) -> None:
         if lines:
             blocks.extend([f"### {title}" if markdown else title, _table(lines, markdown)])
+
+    def add(title: str, cells_of: Callable[[Any], Cells], rows: Sequence[Row | ModelRow]) -> None:
+        add_lines(title, [{"case": row.name, **cells} for row in rows if (cells := cells_of(row))])
 
     if "GPU" in report.machine:
         worst_first = sorted(report.rows, key=lambda row: targets.margin(row) if row.is_swept else 0)
@@ -40,6 +43,8 @@ def render(report: Report, *, markdown: bool = False) -> str:
             add(title, cells_of, worst_first)
         for title, model_cells in MODEL_TABLES:
             add(title, model_cells, report.models)
+        for row in report.models:
+            add_lines("Stalls with cold caches: a request's first time less its second, s", _stalls(row))
     else:
         add("Without a GPU", _offline, report.rows)
         add("Tiny models without a GPU", _offline_model, report.models)
@@ -146,6 +151,31 @@ def _generation(row: ModelRow) -> Cells:
     cells["of weights"] = _format(targets.weight_share(row), ".0%")
     del cells["misses"]
     return cells | {"misses": " ".join(name for name in targets.model_misses(row) if name != "start")}
+
+
+def _stalls(row: ModelRow) -> list[Cells]:
+    totals, ways = row.valid("stall_s"), {OURS: "patch", OURS_PREWARMED: "prewarm"}
+    if not totals:
+        return []
+
+    def line(label: str, seconds: dict[str, float], requests: dict[str, Request], misses: Sequence[str]) -> Cells:
+        cells = {"request": label}
+        for name, way in ways.items():
+            cells[way] = "failed" if name in row.failures else _format(seconds.get(name), ".2f")
+            cells[f"work after {way}"] = _work(requests[name]) if name in requests else ""
+        return cells | {"misses": " ".join(misses)}
+
+    lines = [line("set-up", row.valid("prepare_s"), {}, [])]
+    for index, each in enumerate(zip_longest(*(row.figures[name].requests for name in totals))):
+        requests = {name: request for name, request in zip(totals, each) if request}
+        some, seconds = next(filter(None, each)), {name: request.stall_s for name, request in requests.items()}
+        lines.append(line(f"{some.batch}x{some.length}", seconds, requests, targets.request_misses(row, index)))
+    return [*lines, line("all requests", totals, {}, ["stalls"] * ("stalls" in targets.model_misses(row)))]
+
+
+def _work(request: Request) -> str:
+    counts = {"captured": request.captured, "compiled": request.compiled, "recorded": request.recorded}
+    return ", ".join(f"{verb} {count}" for verb, count in counts.items() if count)
 
 
 def _offline_model(row: ModelRow) -> Cells:

@@ -4,9 +4,9 @@ import math
 import statistics
 from collections.abc import Container, Sequence
 
-from .case import COMPILE, COMPILE_CASTS, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE
+from .case import COMPILE, COMPILE_CASTS, COPY, EAGER, LIBRARIES, LIGER, OURS, OURS_IN_PLACE, OURS_PREWARMED
 from .host import YARDSTICK
-from .models.cases import DECODE, DECODER, DIFFUSION, GENERATE, LOSS, PRODUCTS, TRAINING
+from .models.cases import DECODE, DECODER, DIFFUSION, GENERATE, LOSS, PRODUCTS, STALLS, TRAINING
 from .record import ModelRow, Row
 
 COPY_SHARE, AWKWARD_COPY_SHARE, BACKWARD_COPY_SHARE, SWEEP_COPY_SHARE = 0.97, 0.85, 0.90, 0.85
@@ -20,6 +20,7 @@ COLD_CALL_S, CACHED_CALL_S, IMPORT_S = 0.5, 0.1, 0.1
 LANGUAGE_SPEEDUP, DIFFUSION_SPEEDUP, DECODE_SPEEDUP, START_SPEEDUP = 1.1, 1.3, 2, 3
 LOSS_OVER_PRODUCTS, LOSS_GIGABYTES, TRAINING_SPEEDUP, TRAINING_MEMORY = 1.2, 1.5, 1.4, 1.15
 FP8_SPEEDUP = 1.1
+TOTAL_STALL_S, EARLY_REQUESTS, RECORDING_S = 7, 3, 0.5
 # Over eager PyTorch, and over torch.compile.
 DECODER_SPEEDUPS = {"autoencoder_kl_decoder": (3.5, 1.5), "wan_decoder": (2.2, 1.4), "ltx_decoder": (1, 1)}
 
@@ -54,6 +55,9 @@ MEANINGS = {
     "training": f"a training step is not {TRAINING_SPEEDUP}x as fast as with Liger, in {TRAINING_MEMORY}x its memory",
     "start": f"a model's first call is not {START_SPEEDUP}x as fast as torch.compile's "
     f"({GENERATE_START_SPEEDUP}x for generate(), decoders and FP8)",
+    "stalls": f"a patched model's requests stall for over {TOTAL_STALL_S} s in all",
+    "late": f"a request after the first {EARLY_REQUESTS} captures, compiles, or stalls for over {RECORDING_S} s",
+    "prewarm": f"a request after prewarm captures, compiles, or stalls for over {RECORDING_S} s",
 }
 
 
@@ -151,10 +155,24 @@ def extra_gigabytes(row: ModelRow) -> dict[str, float]:
     return {name: peak / 1e3 - row.weight_bytes / 1e9 for name, peak in row.valid("peak_mb").items()}
 
 
+def request_misses(row: ModelRow, index: int) -> list[str]:
+    def stalls(contender: str) -> bool:
+        if contender not in row.valid("stall_s"):
+            return False
+        requests = row.figures[contender].requests[index : index + 1]  # An interrupted run lacks the last ones.
+        return any(each.captured or each.compiled or each.stall_s > RECORDING_S for each in requests)
+
+    return ["late"] * (index >= EARLY_REQUESTS and stalls(OURS)) + ["prewarm"] * stalls(OURS_PREWARMED)
+
+
 def model_misses(row: ModelRow) -> list[str]:
     def is_under(least: float, measure: str, *rivals: str) -> bool:
         return (speedup(row, measure, *rivals) or least) < least
 
+    if row.kind == STALLS:
+        count = max((len(figures.requests) for figures in row.figures.values()), default=0)
+        names = {name for index in range(count) for name in request_misses(row, index)}
+        return ["stalls"] * (row.valid("stall_s").get(OURS, 0) > TOTAL_STALL_S) + sorted(names)
     if row.kind == GENERATE:
         _, model, size = row.name.split("/")
         batch, prompt, _ = map(int, size.split("x"))

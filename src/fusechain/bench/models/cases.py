@@ -22,6 +22,7 @@ Constructor = Callable[[], nn.Module]
 Step = Callable[[], Sequence[Tensor]]
 DECODE, DIFFUSION, GENERATE, LOSS, TRAINING = "decode", "diffusion", "generate", "loss", "training"
 DECODER = "decoder"  # Of a VAE.
+STALLS = "stalls"
 PRODUCTS = "products"  # A contender that does only the matrix products, as a floor for the others.
 HEAD_SIZE, VOCABULARY = 128, 1024
 
@@ -53,7 +54,8 @@ class ModelCase:
 
     @property
     def name(self) -> str:
-        return f"{GENERATE if self.kind == GENERATE else 'models'}/{self.job}/{'x'.join(map(str, self.size))}"
+        suite = self.kind if self.kind in (GENERATE, STALLS) else "models"
+        return f"{suite}/{self.job}/{'x'.join(map(str, self.size))}"
 
     @property
     def package(self) -> str:

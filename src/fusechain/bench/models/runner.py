@@ -10,7 +10,7 @@ from ..measure import Settings
 from ..record import ModelRow, Report, progress
 from ..runner import TIMING_LIMIT_S
 from ..worker import Worker, WorkerLost, first_finished, stop_all
-from .cases import GENERATE, PRODUCTS, ModelCase
+from .cases import GENERATE, PRODUCTS, STALLS, ModelCase
 from .trial import Trial
 
 TURNS = 3
@@ -22,7 +22,7 @@ Entry = tuple[list[ModelRow], str]  # What one process measures: some sizes of o
 
 
 def run(report: Report, cases: Mapping[str, ModelCase], settings: Settings, save: Callable[[], None]) -> None:
-    rows = [row for row in report.models if not row.skipped]
+    rows = [row for row in report.models if not row.skipped and row.kind != STALLS]
     # In this order a time limit cuts ours last, and one case's activations aren't all in memory at once.
     order = (OURS, PRODUCTS, COMPILE, LIGER, EAGER).index
     for batch in _batches(rows, cases, settings):
