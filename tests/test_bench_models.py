@@ -77,6 +77,35 @@ def test_the_sizes_of_a_generation_share_processes(monkeypatch):
     assert [list(row.valid("first_call_s")) for row in report.models] == [[OURS], []]
 
 
+def test_only_a_models_first_size_has_a_cold_first_call_and_it_has_a_round_of_its_own(monkeypatch):
+    busy, calls = [], []
+
+    class Worker:
+        def __init__(self, factory, settings, sizes, contender, cache, cores):
+            self.size, self.is_cold, self.cores = sizes[0].size, bool(cache), cores
+            self.is_rival = contender == "compile"
+
+        def submit(self, method, stage, size, timeout):
+            busy.append(self)
+            calls.append((stage, self, list(busy)))
+
+        def result(self):
+            busy.remove(self)
+            return Figures()
+
+    monkeypatch.setattr(runner, "Worker", Worker)
+    monkeypatch.setattr(runner, "first_finished", lambda workers: workers[0])
+    monkeypatch.setattr(runner, "stop_all", lambda workers: None)
+    found = {case.name: case for case in generation.CASES[:12]}
+    report = Report({}, [], models=[ModelRow(name, cases.GENERATE) for name in found])
+    runner.run(report, found, Settings(frozenset(["compile"]), frozenset(["host", "first-call"]), 16, 600), lambda: 0)
+    firsts = [(worker, beside) for stage, worker, beside in calls if stage == "first_call" and worker.is_rival]
+    assert [(worker.is_cold, worker.cores) for worker, _ in firsts] == [(True, None)] * 2 + [(False, 1)] * 10
+    assert [len(beside) for _, beside in firsts] == [1, 2, *range(1, 11)]
+    assert {worker.size for _, worker, _ in calls if worker.is_cold} == {generation.CASES[0].size}
+    assert {len(beside) for stage, _, beside in calls if stage == "time"} == {1}
+
+
 class TinyGenerator(torch.nn.RMSNorm):
     """It spares the processes the import of transformers."""
 

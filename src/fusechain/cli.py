@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 
 from .bench import machine, offline, plots, runner, suites, tables
-from .bench.architectures import survey, tiny
 from .bench.case import BASELINES, LIBRARIES, OURS, is_installed
 from .bench.measure import PARTS, Settings
 from .bench.models import runner as model_runner
@@ -100,6 +99,9 @@ def _report(args: argparse.Namespace) -> int:
 
 
 def _architectures(args: argparse.Namespace) -> int:
+    # This imports Inductor's settings. A worker imports this module before it sets their variables.
+    from .bench.architectures import survey, tiny
+
     jobs = args.jobs or (_default_jobs() if torch.cuda.is_available() else len(os.sched_getaffinity(0)))
     outcomes = survey.run(suites.select(tiny.names(), args.filters), jobs)
     if args.json:

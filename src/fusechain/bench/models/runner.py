@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..case import COMPILE, EAGER, LIGER, OURS
@@ -25,12 +25,16 @@ def run(report: Report, cases: Mapping[str, ModelCase], settings: Settings, save
     rows = [row for row in report.models if not row.skipped and row.kind != STALLS]
     # In this order a time limit cuts ours last, and one case's activations aren't all in memory at once.
     order = (OURS, PRODUCTS, COMPILE, LIGER, EAGER).index
+    # Of a generation, only the first size has a first call of ours to compare with.
+    generations = [row for row in rows if row.kind == GENERATE]
+    firsts = {cases[row.name].job: row.name for row in reversed(generations)}
+    later_sizes = {row.name for row in generations} - {*firsts.values()}
     for batch in _batches(rows, cases, settings):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
             trials = _Trials(settings, cases, save)
             try:
-                trials.start(sorted(batch, key=lambda entry: order(entry[1])), Path(caches))
-                trials.run(is_profiled=batch[0][0][0].kind != GENERATE)
+                trials.start(sorted(batch, key=lambda entry: order(entry[1])), Path(caches), later_sizes)
+                trials.run(is_generation=batch[0][0][0].kind == GENERATE)
             finally:
                 stop_all(trials.started)
 
@@ -64,35 +68,56 @@ def _batches(rows: Sequence[ModelRow], cases: Mapping[str, ModelCase], settings:
 
 class _Trials:
     def __init__(self, settings: Settings, cases: Mapping[str, ModelCase], save: Callable[[], None]) -> None:
-        self.settings, self.cases, self.save, self.is_cold = settings, cases, save, "first-call" in settings.parts
+        self.settings, self.cases, self.save = settings, cases, save
         self.started: list[Worker] = []
+        self.cold: list[Worker] = []  # Those that time their first call.
         self.alive: dict[Worker, Entry] = {}
 
-    def start(self, entries: Sequence[Entry], caches: Path) -> None:
+    def start(self, entries: Sequence[Entry], caches: Path, later_sizes: Container[str]) -> None:
+        untimed = sum(rows[0].name in later_sizes for rows, _ in entries)
         for rows, contender in entries:
-            cache = caches / str(len(self.started)) if self.is_cold else None
+            is_later = rows[0].name in later_sizes
+            cache = caches / str(len(self.started)) if "first-call" in self.settings.parts and not is_later else None
+            cores = max(self.settings.jobs // untimed, 1) if is_later else None
             cases = [self.cases[row.name] for row in rows]
-            self.started.append(worker := Worker(Trial, self.settings, cases, contender, cache))
+            self.started.append(worker := Worker(Trial, self.settings, cases, contender, cache, cores))
             self.alive[worker] = rows, contender
+            if cache:
+                self.cold.append(worker)
 
-    def run(self, *, is_profiled: bool) -> None:
+    def run(self, *, is_generation: bool) -> None:
         jobs, deadline = self.settings.jobs, time.monotonic() + self.settings.time_limit
-        several, sizes = max(jobs // 2, 1), range(max(len(rows) for rows, _ in self.alive.values()))
+        several = jobs if is_generation else max(jobs // 2, 1)
+        sizes = range(max(len(rows) for rows, _ in self.alive.values()))
         self._stage("load", 0, len(self.alive), deadline)
         for size in sizes:
             self._stage("run_eagerly", size, several, deadline)
         for size in sizes:
-            at_once = max(jobs // CORES_PER_FIRST_CALL, 1) if self.is_cold and not size else several
-            self._stage("first_call", size, at_once, deadline)
+            cold = [] if size else self.cold
+            self._stage("first_call", size, max(jobs // CORES_PER_FIRST_CALL, 1), deadline, among=cold)
+            self._stage("first_call", size, several, deadline, among=self.alive.keys() - cold)
             self._stage("check", size, several)
             for _ in range(TURNS if "host" in self.settings.parts else 0):
                 self._stage("time", size, 1)
-            if "gpu" in self.settings.parts and is_profiled:
+            if "gpu" in self.settings.parts and not is_generation:
                 self._stage("start_profiler", size, several, blame="{}'s profile")
                 self._stage("profile", size, 1, blame="{}'s profile")
 
-    def _stage(self, stage: str, size: int, at_once: int, deadline: float | None = None, blame: str = "{}") -> None:
-        waiting, busy = [worker for worker, (rows, _) in self.alive.items() if size < len(rows)], list[Worker]()
+    def _stage(
+        self,
+        stage: str,
+        size: int,
+        at_once: int,
+        deadline: float | None = None,
+        blame: str = "{}",
+        among: Container[Worker] | None = None,
+    ) -> None:
+        """Returns when every process has finished it, so that the next stage has the machine to itself."""
+        among = self.alive if among is None else among
+        waiting = [worker for worker, (rows, _) in self.alive.items() if worker in among and size < len(rows)]
+        if not waiting:
+            return
+        count, busy = len(waiting), list[Worker]()
         heavy = {worker for worker in waiting if self.cases[self.alive[worker][0][size].name].is_heavy}
         while waiting or busy:
             for worker in list(waiting):
@@ -112,4 +137,4 @@ class _Trials:
                 progress(f"lost {contender} in {rows[size].name}: {error}")
                 del self.alive[worker]
             self.save()
-        progress(f"models: {len(self.alive)} processes finished the stage {stage.replace('_', ' ')!r}")
+        progress(f"models: {count} processes finished the stage {stage.replace('_', ' ')!r}")

@@ -21,7 +21,7 @@ ENOUGH_S = 1.2  # Once a case's timed steps add up to this, it takes no more tur
 
 
 class Trial:
-    """Its cases are sizes of the same model."""
+    """Its cases are sizes of the same model. With an empty `cache`, it times a first call. `cores` limits Inductor."""
 
     def __init__(
         self,
@@ -30,8 +30,11 @@ class Trial:
         cases: Sequence[ModelCase],
         contender: str,
         cache: Path | None,
+        cores: int | None,
     ) -> None:
         del os.environ["TORCHINDUCTOR_COMPILE_THREADS"]
+        if cores:
+            os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(cores)
         if cache:
             os.environ.update(TRITON_CACHE_DIR=str(cache / "triton"), TORCHINDUCTOR_CACHE_DIR=str(cache / "inductor"))
         self.cases, self.contender, self.is_cold = cases, contender, cache is not None
