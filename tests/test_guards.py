@@ -10,7 +10,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FP32, check, randn, tensor
+from support import BF16, DEVICE, FP32, assert_agrees, check, eager, randn, tensor
 
 import fusechain as fc
 
@@ -219,3 +219,27 @@ def test_a_numpy_integer_is_an_int():
     numpy, x = pytest.importorskip("numpy"), randn(2, 8)
     for size in (4, 2):
         assert torch.equal(fc.rms_norm(x, group_size=numpy.int64(size)), fc.rms_norm(x, group_size=size))
+
+
+def test_weights_are_read_on_every_call():
+    x, layer = randn(3, 64), torch.nn.RMSNorm(64, device=DEVICE, dtype=BF16)
+    with torch.no_grad():
+        for change in (
+            lambda: None,
+            lambda: layer.weight.data.mul_(2),
+            lambda: layer.load_state_dict({"weight": x[0]}),
+            # The two ways in which LoRA merges.
+            lambda: layer.weight.data.add_(x[1]),
+            lambda: setattr(layer.weight, "data", layer.weight + x[2]),
+        ):
+            change()
+            check(fc.rms_norm, x, layer.weight, weight_offset=1.0)
+
+
+def test_inference_tensors():
+    with torch.inference_mode():
+        x, r, w = randn(3, 64), randn(3, 64), randn(64)
+        check(fc.add_rms_norm, x, r, w, out=(x, r))
+    expected = eager(fc.add_rms_norm, x, r, w)
+    assert_agrees(fc.add_rms_norm(x, r, w, out=(x, r)), expected)
+    eager(fc.add_rms_norm, x, r, w, out=(x, r))

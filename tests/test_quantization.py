@@ -193,3 +193,18 @@ def test_a_quantisation_in_plain_pytorch_is_exact_without_its_clamps(kernels, dt
     scales = tensor([1, 3, -0.7, 1e-5, 7e20, 1e-35, 3e37, 0, math.inf, math.nan]).repeat_interleave(16)[:, None]
     check(fc.fuse(lambda x, scale: (x / scale).clamp(-limit, limit).to(dtype)), x, scales, exact=True)
     assert "divide_by_shared" in kernels[0].source and "minimum" not in kernels[0].source
+
+
+@pytest.mark.parametrize("format", [fc.MXFP8, fc.NVFP4])
+def test_tiled_scales_of_a_value_with_a_gradient(format):
+    x, w = randn(5, 64), randn(64).requires_grad_()
+    y = check(fc.fuse(lambda x, w: fc.quantize(x * w, format.with_layout("tiled"))), x, w, exact=True)
+    with pytest.raises(fc.UnsupportedError, match="gradient"):
+        y.dequantize().sum().backward()
+
+
+def test_int8_with_tiled_scales_is_not_silently_detached():
+    x, format = randn(5, 64), fc.BlockFormat(torch.int8, 32, layout="tiled")
+    check(fc.quantize, x, format, exact=True)
+    with pytest.raises(fc.UnsupportedError, match="gradient"):
+        fc.quantize(x.requires_grad_(), format)
