@@ -76,13 +76,15 @@ def base(view: Node) -> Buffer:
 def topological(roots: Iterable[Any], operands: Callable[[Any], Iterable[Any]] = lambda node: node.operands) -> list:
     """Everything that the roots depend on, each after its operands."""
     done: dict[Any, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack = [(None, iter(roots))]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            done[node] = None
-        elif node not in done:
-            stack += [(node, True), *((operand, False) for operand in reversed(list(operands(node))))]
+        for node in stack[-1][1]:
+            if node not in done:
+                stack.append((node, iter(operands(node))))
+                break
+        else:
+            if (node := stack.pop()[0]) is not None:
+                done[node] = None
     return list(done)
 
 

@@ -132,8 +132,8 @@ def _variables(expression: ast.AST) -> list[ast.Name]:
             found.append(node)
         elif type(node) is list:
             waiting += node
-        elif isinstance(node, ast.AST):
-            waiting += [getattr(node, field) for field in node._fields]
+        elif type(node) is not ast.Constant and isinstance(node, ast.AST):
+            waiting += map(vars(node).get, node._fields)
     return found
 
 
@@ -184,7 +184,7 @@ def _lines(statements: list[Statement], indent: str, names: Mapping[str, str]) -
     for statement in statements:
         for variable in _variables(statement.expression) if names else ():
             variable.id = names.get(variable.id, variable.id)
-        form = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), statement.form)
+        form = "".join([names.get(word, word) for word in re.split(r"(\w+)", statement.form)])
         yield (indent + form.replace("{}", ast.unparse(statement.expression))).rstrip()
         yield from _lines(statement.body, indent + "    ", names)
 

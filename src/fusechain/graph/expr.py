@@ -104,6 +104,7 @@ def terms(size: Size) -> tuple[Size, ...]:
     return size.args if isinstance(size, Expr) and size.op == "sum" else (size,)
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def product(*sizes: Size) -> Size:
     coefficient = 1
     atoms: list[Expr] = []
@@ -118,6 +119,7 @@ def product(*sizes: Size) -> Size:
     return Expr("product", (coefficient, *sorted(atoms, key=source)))
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def total(*sizes: Size) -> Size:
     counts = Counter[tuple[Expr, ...]]()
     for size in sizes:
@@ -163,7 +165,8 @@ def substitute(item: Any, values: Mapping[Expr, Any]) -> Any:
     if not isinstance(item, Expr):
         return item
     if item.op in SYMBOLS:
-        return item if (value := values.get(item)) is None else substitute(value, values)
+        value = values.get(item)
+        return item if value is None else value if type(value) is int else substitute(value, values)
     args = substitute(item.args, values)
     # An operation on plain numbers may have been left unfolded on purpose, and is folded here.
     return item if all(map(operator.is_, args, item.args)) and any(symbols(item)) else apply(item.op, *args)

@@ -11,12 +11,14 @@ import torch
 
 from ..graph import expr
 from ..graph.chain import Chain
+from ..graph.nodes import Node
 from ..kernel.kernels import Build
 from ..kernel.launch import driver
 from ..kernel.target import Target
 from ..runtime.custom_ops import empty
 from ..runtime.fuse import fused_call
 from ..runtime.plan import build_for
+from ..steps.registry import elements
 from ..tracing import gradient
 from ..tracing.trace import Trace, trace
 
@@ -73,7 +75,10 @@ class Explanation:
 
     @property
     def eager_bytes(self) -> int:
-        return sum(self._traced.eager_traffic)
+        def size(node: Node) -> int:
+            return expr.substitute(elements(node), self._traced.values) * node.dtype.itemsize
+
+        return sum(min(map(size, nodes)) for kernel in self._traced.eager_traffic for nodes in kernel)
 
     @property
     def stages(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dis
 import functools
 import sys
@@ -37,12 +38,15 @@ def assigned_variable() -> str:
     return ""
 
 
-@functools.lru_cache(maxsize=4096)
-def _next_instruction(code: types.CodeType, offset: int) -> dis.Instruction:
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: types.CodeType) -> tuple[list[int], list[dis.Instruction]]:
     instructions = list(dis.get_instructions(code))
-    position = sum(instruction.offset <= offset for instruction in instructions)
+    return [instruction.offset for instruction in instructions], instructions
+
+
+def _next_instruction(code: types.CodeType, offset: int) -> dis.Instruction:
+    offsets, instructions = _instructions(code)
+    position = bisect.bisect(offsets, offset)
     # Python 3.11 may make a call from the instruction before it.
     found = instructions[min(position + (instructions[position - 1].opname == "PRECALL"), len(instructions) - 1)]
-    return (
-        next(each for each in instructions if each.offset == found.argval) if found.opname == "JUMP_FORWARD" else found
-    )
+    return instructions[offsets.index(found.argval)] if found.opname == "JUMP_FORWARD" else found

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..graph import expr, sizes, strides
+from ..graph import sizes, strides
 from ..graph.chain import Store, topological
 from ..graph.errors import UnsupportedError
-from ..graph.expr import Order, Size
+from ..graph.expr import Order
 from ..graph.nodes import Copy, Detach, Empty, Gather, Node, Reshape, View, detach
 from ..graph.strides import Strides
 from ..graph.tree import leaves, map_leaves
 from ..steps import DECOMPOSITIONS, Decomposition, casts
 from ..steps.arithmetic import where
-from ..steps.registry import elements, keep_for_backward
+from ..steps.registry import keep_for_backward
 from . import eager, effects, numbers
 from .frames import assigned_variable, user_line
 from .proxy import Memory, Path, Proxy, in_tracer, path_between
@@ -40,7 +40,7 @@ class Tracer(TorchFunctionMode):
         self.changed: dict[Memory, None] = {}
         self.reads_autocast = False
         self.saved: set[Memory] = set()  # What eager PyTorch would keep for its backward.
-        self.eager_traffic: list[Size] = []  # The bytes that each of eager PyTorch's kernels would move.
+        self.eager_traffic: list[list[tuple[Node, ...]]] = []  # See `Trace.eager_traffic`.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with effects.unwatched():
@@ -157,8 +157,7 @@ class Tracer(TorchFunctionMode):
     def _count(self, result: Node, operands: list[Proxy]) -> None:
         if len(self.eager_traffic) == MAX_STEPS:
             raise UnsupportedError(f"this is too long a chain, with over {MAX_STEPS} steps: split it in two")
-        nodes = [result, *(min(proxy.node, proxy.memory.value, key=_hinted_bytes) for proxy in operands)]
-        self.eager_traffic.append(expr.total(*map(_bytes, nodes)))
+        self.eager_traffic.append([(result,), *((proxy.node, proxy.memory.value) for proxy in operands)])
 
     def _write(self, proxy: Proxy, path: Path, store: Store, operands: list[Proxy]) -> None:
         known, memory = sizes.current(), proxy.memory
@@ -265,14 +264,6 @@ def _autocast(leaf: Any, dtype: torch.dtype | None) -> Any:
 
 def _dtypes(result: Any) -> list[torch.dtype]:
     return [node.dtype for node in leaves(result)]
-
-
-def _bytes(node: Node) -> Size:
-    return expr.product(elements(node), node.dtype.itemsize)
-
-
-def _hinted_bytes(node: Node) -> int:
-    return sizes.current().hint(_bytes(node))
 
 
 def _build(decomposition: Decomposition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -40,7 +40,8 @@ class Trace:
     guards: tuple[Expr, ...]
     values: dict[Expr, Any]  # The symbols in the traced call.
     result: Any  # What the function returned, with each tensor as a view of a buffer.
-    eager_traffic: tuple[int, ...]
+    # For each of eager PyTorch's kernels, the tensors that it moves. Of a view and its memory, the smaller counts.
+    eager_traffic: Sequence[Sequence[tuple[Node, ...]]]
     # The buffers that eager PyTorch would keep for its backward, and those of which it would keep a converted copy.
     saved: frozenset[Node]
     saved_as_copy: frozenset[Node]
@@ -186,7 +187,7 @@ def _finish(name: str, returned: Any, arguments: Arguments, tracer: Tracer, know
         values=known.hints,
         result=map_leaves(lambda leaf: new[leaf] if isinstance(leaf, Node) else known.resolve(leaf), result),
         needs_pytorch=results.has_feeding_view,
-        eager_traffic=known.hint(tuple(tracer.eager_traffic)),
+        eager_traffic=tracer.eager_traffic,
         saved=frozenset(new[x] for memory in tracer.saved for x in results.buffers_of(memory) if x in new),
         saved_as_copy=frozenset(new[x] for memory in copies for x in results.buffers_of(memory) if x in new),
     )
