@@ -16,6 +16,7 @@ from ..layout import Layout, is_image
 from .values import Address, Axis, Dot, Folded, Index, Load, Position, Value, Write, choices
 
 SMALL_RATIO = 16  # A tensor that is this many times narrower than its section's widest doesn't decide the tiling.
+FLAT_WIDTH = 512  # From it on, a tile's padding takes little.
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +115,8 @@ class Section:
 
 
 def sections(writes: Sequence[Write], layouts: Mapping[Node, Layout]) -> list[Section]:
+    if columns := _flat_columns(writes, layouts):
+        columns.is_inner, columns.length = False, 0
     grouped: list[list[Write]] = []
     for write in sorted(writes, key=lambda write: not write.summed):
         joined = [group for group in grouped if any(_belong_together(write, other) for other in group)]
@@ -127,6 +130,25 @@ def sections(writes: Sequence[Write], layouts: Mapping[Node, Layout]) -> list[Se
         (sorted(group, key=position.__getitem__) for group in grouped), key=lambda group: position[group[0]]
     )
     return [_section(group, frozenset().union(*(write.summed_rows for write in group)), layouts) for group in ordered]
+
+
+def _flat_columns(writes: Sequence[Write], layouts: Mapping[Node, Layout]) -> Axis | None:
+    """The one axis of narrow, unaligned rows that nothing reduces. Counted like rows, it needs no padding in a tile."""
+    axes, addresses = {axis for x in writes for axis in x.axes}, {address for x in writes for address in x.addresses}
+    inner, outer = ([axis for axis in axes if axis.is_inner is wanted] for wanted in (True, False))
+    if len(inner) != 1 or not outer or any(write.summed or write.axes != axes for write in writes):
+        return None
+    (columns,), values = inner, topological(operand for write in writes for operand in write.operands)
+    whole = [address for address in addresses if address.axes == axes]
+    is_pointwise = not any(value.reduced for value in values) and all(write.address in whole for write in writes)
+    is_plain = all(x.offset.coefficient(columns) == 1 and axes.issuperset(x.operands) for x in whole)
+    is_plain &= all(x.axes <= {columns} for x in addresses if x not in whole)
+    # In place, a row could be read at other columns, which another program would then have changed.
+    is_plain &= all(x is y.address for x in addresses for y in writes if x.buffer is y.address.buffer)
+    is_unaligned = any(layouts[x.buffer].alignment < 4 * x.dtype.itemsize for x in whole)
+    is_narrow = columns.length < FLAT_WIDTH and columns.length.bit_count() > 1
+    is_row = not any(is_image(x.buffer) for x in addresses)
+    return columns if is_pointwise and is_plain and is_unaligned and is_narrow and is_row else None
 
 
 def _belong_together(a: Write, b: Write) -> bool:
