@@ -20,7 +20,9 @@ from ..kernel.launch import driver
 from ..kernel.schedule.footprint import power_of_two
 from ..kernel.schedule.tuning import H100
 from ..kernel.target import Target
+from ..tracing.trace import trace
 from .fuse import fuse
+from .routes import start_compiling
 
 _SOURCE = """import triton
 import triton.language as tl
@@ -35,6 +37,7 @@ def attention_kernel(query, key, value, mask, out, log_sums, {strides}, scale, l
 """
 
 _seen: set[Any] = set()
+_started: set[Any] = set()  # The calls of `join_splits` whose kernels are compiling.
 
 
 def suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -68,6 +71,10 @@ def prepare(
     factor = size**-0.5 if scale is None else scale
     dtype = query.dtype if splits == 1 else torch.float32
     driver.start(kernel_for(query, key, value, mask, dtype, target), target, query.device)
+    if splits > 1 and (kind := (query.device, batch, heads, splits, shape[3], query.dtype)) not in _started:
+        _started.add(kind)
+        blanks = (torch.empty(batch, heads, splits, width, dtype=dtype, device="meta") for width in (shape[3], 1))
+        start_compiling(trace(join_splits.fused.function, (*blanks, query.dtype), {}, query.device))
 
     def plan(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         query, mask = _one_token(query, mask)

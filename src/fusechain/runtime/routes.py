@@ -17,13 +17,14 @@ from ..graph.nodes import Node
 from ..graph.tree import leaves
 from ..internals import pytorch
 from ..kernel import layout
+from ..kernel.launch import driver
 from ..tracing.gradient import Saving
 from ..tracing.trace import Trace
 from . import results
 from .autograd import Differentiable, longest_row
 from .chunks import Chunked, runner_for
 from .custom_ops import Operator, empty
-from .plan import Plan, PlanWriter, check_operands
+from .plan import Plan, PlanWriter, build_for, check_operands
 from .runner import Runner
 
 
@@ -127,3 +128,13 @@ def launches_of(
             if node not in operands
         }
         yield runner, [(operands | blanks)[node] for node in runner.chain.inputs], values
+
+
+def start_compiling(traced: Trace, differentiable: Differentiable | None = None) -> None:
+    """In the background. It raises if a chain suits no kernel, even where none would run."""
+    device, target = traced.device, driver.target_of(traced.device)
+    for runner, tensors, _ in launches_of(traced, differentiable):
+        built = build_for(runner.chain, tensors, traced.values, driver.target_or_h100(device), traced.names)
+        if target:
+            for kernel in built.kernels:
+                driver.start(kernel, target, device)

@@ -20,7 +20,7 @@ from ...tracing.arguments import PLAIN
 from ...tracing.frames import user_frame
 from .. import quantized
 from ..report import place
-from ..roles import has_few_rows, linear_operands
+from ..roles import has_few_rows, is_known, linear_operands
 from .snapshot import Snapshot
 
 # What a step may ask of a tensor. Any other answer that isn't a tensor could depend on its values or its address.
@@ -61,6 +61,7 @@ def record(
         snapshot.restore()
         raise
     recorder.graph.output(recorder.node_of(result))
+    recorder.fold_constants()
     snapshot.note_read(recorder.inputs)
     return Recording(fx.GraphModule({}, recorder.graph), recorder.inputs, result)
 
@@ -74,6 +75,7 @@ class _Recorder(TorchFunctionMode):
         self._nodes: dict[int, fx.Node] = {}
         self._layers = quantized.Layers()
         self._kept: set[Any] = set()  # The memory of the model's own tensors.
+        self._written: set[Any] = set()
         self._operators: int | None = None  # How many the running call has dispatched so far. None between calls.
 
     def _refuse(self, reason: str) -> None:
@@ -98,6 +100,7 @@ class _Recorder(TorchFunctionMode):
             self._refuse("waits for the GPU" if facts.waits else "draws random numbers")
         if facts.written:
             self._layers.shared.clear()
+            self._written.update(tensor.untyped_storage() for tensor in facts.written)
         if any(tensor.untyped_storage() in self._kept for tensor in facts.written):
             self._refuse("changes one of the model's own tensors")
 
@@ -113,6 +116,21 @@ class _Recorder(TorchFunctionMode):
             self._add_input(item)
             self._nodes[id(item)].meta["is_cache"] = id(item) in self._given
         return self._nodes[id(item)]
+
+    def fold_constants(self) -> None:
+        """Masks and positions that depend on no input are kept as they came out, and cost a replay no launch."""
+        constants: dict[fx.Node, None] = {}
+        for node in self.graph.nodes:
+            value = dynamo.value_of(node)
+            if node.op.startswith("call") and type(value) is Tensor and constants.keys() >= {*node.all_input_nodes}:
+                is_fixed = not value.is_floating_point() and value.untyped_storage() not in self._written
+                constants |= {node: None} if is_fixed and is_known(node) else {}
+        for node in reversed(constants):
+            if node.users:
+                with self.graph.inserting_before(self.graph.output_node()):
+                    self._add_input(value := dynamo.value_of(node))
+                node.replace_all_uses_with(self._nodes[id(value)])
+            self.graph.erase_node(node)
 
     def _add_input(self, tensor: Tensor) -> None:
         self._bind(self.graph.placeholder(f"input_{len(self.inputs)}"), tensor)
