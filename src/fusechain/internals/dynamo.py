@@ -95,10 +95,13 @@ CAN_CAPTURE = (
 # The first two only cost a call time. With the last, guards miss a module whose class has been replaced.
 for _name in ("record_runtime_overhead", "use_lamba_guard_for_object_aliasing", "use_recursive_dict_tags_for_guards"):
     _SETTINGS |= {_name: False} if find(f"torch._dynamo.config:{_name}") else {}
-# Work that serves only Dynamo's logs, with what stands in for it. It takes a tenth of a first capture.
+# Work that serves only Dynamo's logs, Inductor or `torch.func`, with what stands in for it. With its imports, it takes
+# a third of a first capture.
 _NEEDLESS: dict[str, Any] = {
     "torch._dynamo.symbolic_convert:get_funcname": lambda *args: None,
     "torch._dynamo.guards:profile_guard_manager": lambda *args: 0.0,
+    "torch._dynamo.graph_region_tracker:InputPickler": lambda: None,
+    "torch._dynamo.symbolic_convert:InstructionTranslator._throw_if_in_functorch": lambda translator: None,
 }
 _NEEDLESS = {path.replace(":", "."): stand_in for path, stand_in in _NEEDLESS.items() if find(path)}
 _RUNS_WELL = ("tag_activation_checkpoint", "triton_kernel_wrapper")  # The subgraphs that don't need Inductor.
@@ -138,6 +141,12 @@ def changes_no_operand(target: Any) -> bool:
     """Whether a node's target is an operator, such as an extension's, whose schemas say so."""
     schemas = getattr(target, "_schemas", None) or {"": getattr(target, "_schema", None)}
     return all(schema is not None and not schema.is_mutable for schema in schemas.values())
+
+
+def whole_function(module: fx.GraphModule) -> types.CodeType | None:
+    """While Dynamo captures, the function whose graph this is, unless the graph ends before the function does."""
+    is_broken = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
+    return None if is_broken or not CAN_CAPTURE else _dynamo.Translator.current_tx().f_code
 
 
 def subgraph_name(node: fx.Node) -> str:

@@ -17,7 +17,7 @@ from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
 from ..kernel.launch import driver
 from ..runtime.compiled import arguments_of, fused_function_of
-from . import convolutions, cutting, quantized, tidying
+from . import convolutions, cutting, handover, quantized, tidying
 from .cutting import Group
 from .report import COMPILED, ONE_KERNEL, Entry, Record, Report
 from .roles import (
@@ -147,25 +147,45 @@ class _Rewriter:
                 break
 
     def _choose(self, groups: list[Group]) -> None:
-        self.fused, self.refused = {}, {}
+        self.fused, self.refused, self.groups = {}, {}, groups
         sources = {group: Source(group, self.operations, self.visible) for group in groups}
-        keys = {group: (s.text, repr([s.arguments(self._describe), s.private])) for group, s in sources.items()}
-        starts = Counter(start for start, _ in {(_start(group), key) for group, key in keys.items()})
+        starts = Counter(start for start, _ in {(_start(group), self._key(x)) for group, x in sources.items()})
         for group, source in sources.items():
             reason = self._objection(group)
             if starts[_start(group)] > UNROLLED:
                 reason = "it is in a loop whose sizes change, so each iteration would need a kernel"
-            if not reason and keys[group] not in self._subgraphs:
-                self._subgraphs[keys[group]] = subgraph = Subgraph(source, self.record)
-                try:
-                    subgraph.dry_run(source, group, self.tokens)
-                except Exception as error:  # Whatever the tracer can't follow, PyTorch can run.
-                    self._subgraphs[keys[group]] = str(error) if isinstance(error, UnsupportedError) else repr(error)
-            found = reason or self._subgraphs[keys[group]]
-            if isinstance(found, str):
+            if isinstance(found := reason or self._subgraph(group, source), str):
                 self.refused[group] = found
             else:
                 self.fused[group] = source, found
+
+    def _key(self, source: Source) -> Any:
+        return source.text, repr([source.arguments(self._describe), source.private])
+
+    def _subgraph(self, group: Group, source: Source) -> Subgraph | str:
+        if (key := self._key(source)) not in self._subgraphs:
+            self._subgraphs[key] = subgraph = Subgraph(source, self.record)
+            try:
+                subgraph.dry_run(source, group, self.tokens)
+            except Exception as error:  # Whatever the tracer can't follow, PyTorch can run.
+                self._subgraphs[key] = str(error) if isinstance(error, UnsupportedError) else repr(error)
+        return self._subgraphs[key]
+
+    def _with_handover(self) -> dict[Group, tuple[Callable[..., Any], list[Source]]]:
+        """For a block's first and last groups, what to call instead, and whose arguments that takes."""
+        ends = cutting.wrapped_around(self.operations, self.groups)
+        if not ends or ends[0] not in self.fused or self.refused.get(ends[1], ONE_KERNEL) != ONE_KERNEL:
+            return {}
+        (first, last, joined), sources = ends, [Source(group, self.operations, self.visible) for group in ends]
+        if isinstance(subgraph := self._subgraph(joined, sources[2]), str):
+            return {}
+        calls = self.fused[first][1].call, self.fused[last][1].call if last in self.fused else sources[1].function()
+        entries = [self._entry(group.rows, self.refused.get(group, "")) for group in ends]
+        entries[2] = entries[2]._replace(where=f"{entries[2].where}, into the next block")
+        self.record.bytes[entries[2]] = self._bytes(joined.rows)
+        parts = map(handover.Part, (*calls, subgraph.call), entries)
+        made = handover.Handover(self.record, parts, ends, sources)
+        return {first: (made.take, sources[:1]), last: (made.send, sources)}
 
     def _objection(self, group: Group) -> str:
         results = tensors_in([value_of(node) for node in group.outputs])
@@ -192,15 +212,20 @@ class _Rewriter:
 
     def rewritten(self) -> fx.GraphModule:
         graph, values = fx.Graph(), dict[fx.Node, Any]()
-        owners = {node: group for group in self.fused for node in group.rows}
+        self._record()
+        ends = self._with_handover() if handover.is_wanted(dynamo.whole_function(self.module)) else {}
+        owners = {node: group for group in (*self.fused, *ends) for node in group.rows}
 
         def emit(node: fx.Node) -> Any:
             if node in values:
                 return values[node]
             if group := owners.get(node):
-                source, subgraph = self.fused[group]
-                call = graph.call_function(subgraph.call, tuple(source.arguments(emit)))
-                call.meta["chain"] = f"{subgraph.label} ({_start(group)[-1]})"
+                if group in ends:
+                    call = graph.call_function(ends[group][0], tuple(x.arguments(emit) for x in ends[group][1]))
+                else:
+                    source, subgraph = self.fused[group]
+                    call = graph.call_function(subgraph.call, tuple(source.arguments(emit)))
+                    call.meta["chain"] = f"{subgraph.label} ({_start(group)[-1]})"
                 values.update(dict.fromkeys(group.rows))
                 for place, output in enumerate(group.outputs):
                     values[output] = graph.call_function(operator.getitem, (call, place))
@@ -215,7 +240,6 @@ class _Rewriter:
         for node in sorted(self.operations, key=lambda node: (node.op != "placeholder", self.when[node])):
             if self.operations[node].role is not Role.FREE:
                 emit(node)
-        self._record()
         return fx.GraphModule(self.module, graph)
 
     def _copy(self, graph: fx.Graph, node: fx.Node, emit: Callable[[fx.Node], Any]) -> fx.Node:
@@ -230,16 +254,21 @@ class _Rewriter:
 
         return graph.call_function(checkpointed, fx.node.map_arg(node.args[1:], emit))
 
+    def _entry(self, rows: Sequence[fx.Node], reason: str = "") -> Entry:
+        launches = sum(bool(self.operations[node].launches) for node in rows)
+        return Entry(" ".join(name_of(node).strip("_") for node in rows), places_of(rows[0])[-1], launches, reason)
+
+    def _bytes(self, rows: Sequence[fx.Node]) -> int:
+        total = 0
+        for node in (node for node in rows if self.operations[node].launches):
+            operands = tensors_in([value_of(other) for other in node.all_input_nodes])
+            total += bytes_moved(operands, tensors_in(value_of(node)) or operands[:1])
+        return total
+
     def _record(self) -> None:
-        def add(rows: Sequence[fx.Node], reason: str = "") -> None:
-            working = [node for node in rows if self.operations[node].launches]
-            entry = Entry(
-                " ".join(name_of(node).strip("_") for node in rows), places_of(rows[0])[-1], len(working), reason
-            )
-            self.record.entries.append(entry)
-            for node in working:
-                operands = tensors_in([value_of(other) for other in node.all_input_nodes])
-                self.record.bytes[entry] += bytes_moved(operands, tensors_in(value_of(node)) or operands[:1])
+        def add(rows: Sequence[fx.Node], reason: str) -> None:
+            self.record.entries.append(entry := self._entry(rows, reason))
+            self.record.bytes[entry] += self._bytes(rows)
 
         joined = {node for group in self.fused for node in group.rows}
         own = [node for node in self.operations if node not in joined and fused_function_of(node)]

@@ -9,9 +9,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from ..graph.chain import topological
 from ..graph.tree import tensors_in
@@ -24,12 +24,21 @@ Slot = tuple[int, int]
 _ONLY_COPY = ("clone", "cat", "contiguous", "permute")
 
 
+class Feed(NamedTuple):
+    """From the node `start` on, a `result` stands for one of the graph's arguments."""
+
+    start: fx.Node
+    argument: fx.Node
+    result: fx.Node
+
+
 @dataclass(frozen=True)
 class Group:
     rows: tuple[fx.Node, ...]
     nodes: tuple[fx.Node, ...]  # With the views and sizes that it computes itself, in the graph's order.
     inputs: tuple[fx.Node, ...]
     outputs: tuple[fx.Node, ...]
+    fed: Feed | None = None
 
 
 def slots(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Slot]:
@@ -141,3 +150,28 @@ def groups(operations: Mapping[fx.Node, Operation], when: Mapping[fx.Node, Slot]
 
 def _tuples(node: fx.Node) -> list[fx.Node]:
     return [other for other in node.all_input_nodes if isinstance(value_of(other), tuple | list)]
+
+
+def wrapped_around(operations: Mapping[fx.Node, Operation], found: list[Group]) -> tuple[Group, Group, Group] | None:
+    """A block's first group and its last, and the two as one, where the block's result is the next one's argument."""
+    *others, output = (node for node, operation in operations.items() if operation.role is Role.BARRIER)
+    if others or len(found) < 2:
+        return None
+    first, last = found[0], found[-1]
+    tensors = [node for node in first.inputs if tensors_in(value_of(node))]
+    weights = {node for node in tensors if isinstance(value_of(node), nn.Parameter)}
+    streams = [node for node in tensors if node not in weights]
+    is_plain = not any(is_product(node) or operations[node].updates for node in (*first.rows, *last.rows))
+    is_apart = weights.isdisjoint(last.inputs) and set(first.nodes).isdisjoint([*last.nodes, *last.inputs])
+    if not (is_plain and is_apart and len(streams) == 1 and all(node.op == "placeholder" for node in tensors)):
+        return None
+    for result in last.outputs:
+        if output in result.users and _kind(result) == _kind(streams[0]):
+            inputs = tuple(dict.fromkeys([*last.inputs, *(node for node in first.inputs if node not in streams)]))
+            parts = last.rows + first.rows, last.nodes + first.nodes, inputs, last.outputs + first.outputs
+            return first, last, Group(*parts, Feed(first.nodes[0], streams[0], result))
+    return None
+
+
+def _kind(node: fx.Node) -> str:
+    return repr([(x.dtype, x.device, x.shape, x.stride()) for x in tensors_in(value_of(node))])

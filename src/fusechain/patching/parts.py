@@ -22,10 +22,12 @@ class Part(enum.Enum):
 
 
 def parts_of(model: nn.Module, report: Report) -> dict[nn.Module, Part]:
-    """The model itself is always among them."""
-    units = dict(_units(model, report, is_block=False, is_root=True))
+    """The model itself is always among them, and so is each module that loops over blocks."""
+    parts = dict(_units(model, report, is_block=False, is_root=True))
+    units = {module: is_block for module, is_block in parts.items() if is_block is not None}
     # One of our own layers is one kernel already. Alone, it is captured for the report's sake.
     found = {model: Part.MAIN if type(model).__module__ == "fusechain.nn" else Part.PLAIN}
+    found |= {module: Part.PLAIN for module in parts if module not in units}
     in_blocks = sum(_parameters(module) for module, is_block in units.items() if is_block)
     for module, is_block in units.items():
         found[module] = Part.MINOR if not is_block and _parameters(module) < in_blocks else Part.MAIN
@@ -34,8 +36,8 @@ def parts_of(model: nn.Module, report: Report) -> dict[nn.Module, Part]:
 
 def _units(
     module: nn.Module, report: Report, *, is_block: bool, is_root: bool = False
-) -> Iterator[tuple[nn.Module, bool]]:
-    """The modules to capture whole, and whether each is a block. One capture serves all blocks of a kind."""
+) -> Iterator[tuple[nn.Module, bool | None]]:
+    """The modules to capture whole, and whether each is a block. None is for one that loops over blocks."""
     is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
     is_convolutional = not is_list and _has_children(module) and _is_convolutional(module)
     if is_convolutional and not (is_root and hasattr(module, "decode")):  # That would go round the model's own call.
@@ -47,6 +49,7 @@ def _units(
         any(map(_repeats, module.children())) if is_block else any(map(_is_stack, module.modules()))
     ):
         report.uncaptured[f"{type(module).__name__}.forward"] = "it loops over blocks, which are captured apart"
+        yield module, None
         for child in module.children():
             yield from _units(child, report, is_block=False)
     elif is_users(type(module)) or _has_children(module):  # One of PyTorch's layers is one kernel already.
@@ -78,3 +81,9 @@ def _repeats(module: nn.Module) -> bool:
     """Whether it is a list that is mostly blocks of one kind."""
     kinds = Counter(type(child) for child in module.children() if _has_children(child))
     return isinstance(module, _CONTAINERS) and max(kinds.values(), default=0) > max(len(module) / 2, 1)
+
+
+def followers(model: nn.Module) -> dict[nn.Module, nn.Module | None]:
+    """For each module in a list, the one after it."""
+    lists = [list(module) for module in model.modules() if type(module) in (nn.ModuleList, nn.Sequential)]  # type: ignore[call-overload]
+    return {module: following for items in lists for module, following in zip(items, [*items[1:], None])}

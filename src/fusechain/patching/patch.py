@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -18,10 +19,10 @@ from ..internals import pytorch
 from ..kernel.launch import driver
 from ..runtime import modes
 from ..tracing.closure_scan import is_users
-from . import kv_cache, losses, replay, wrappers
+from . import handover, kv_cache, loops, losses, replay, wrappers
 from .definitions import Definitions
 from .first_calls import FirstCalls
-from .parts import Part, parts_of
+from .parts import Part, followers, parts_of
 from .report import COMPILED, Report
 
 REDEFINITIONS = 8  # How often a model's methods may be replaced before it is left to PyTorch.
@@ -111,7 +112,7 @@ class Patch:
             weakref.finalize(model, capture.release).atexit = False
 
     def install(self, model: nn.Module) -> None:
-        parts = parts_of(model, self.report)
+        parts, following = parts_of(model, self.report), followers(model)
         for module in model.modules():
             replay.attach(module, self.report, self.replays)
             losses.detach(module)
@@ -124,7 +125,8 @@ class Patch:
                     self.report.uncaptured[type(module).__name__] = "torch.compile has it"
                 continue
             if module in parts:
-                pytorch.set_call_override(module, _Call(self, module, parts[module]))
+                link = handover.Link(module, following[module]) if module in following else None
+                pytorch.set_call_override(module, _Call(self, module, parts[module], link))
 
     def open_sizes(self) -> None:
         for capture in self.captures.values():
@@ -142,8 +144,9 @@ class Patch:
 class _Call:
     """Stands in `Module.compile`'s place, which a copy or a pickle of the module leaves empty."""
 
-    def __init__(self, owner: Patch, module: nn.Module, part: Part) -> None:
-        self.owner, self._module, self.part = owner, weakref.ref(module), part
+    def __init__(self, owner: Patch, module: nn.Module, part: Part, link: handover.Link | None) -> None:
+        self.owner, self._module, self.part, self._link = owner, weakref.ref(module), part, link
+        self._split: loops.Split | None = None
         inner = [inner for inner in module.modules() if inner is not module]
         self._hooks = [*pytorch.GLOBAL_HOOKS, *(table for each in inner for table in pytorch.hook_tables(each))]
         # Dynamo starts no capture in PyTorch's own modules, but follows a call into them.
@@ -162,6 +165,8 @@ class _Call:
         owner = self.owner
         if not owner.losses.returns_logits and module is owner.root() and kwargs.get("labels") is not None:
             return owner.losses.without_logits(lambda: self._run(module, args, kwargs))
+        if self._link and self.part is Part.MAIN and not any(pytorch.hook_tables(module)) and not any(self._hooks):
+            return handover.run_block(self._link, module, sys._getframe(1), lambda: self._run(module, args, kwargs))
         return self._run(module, args, kwargs)
 
     def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -176,7 +181,7 @@ class _Call:
 
     def _enter(self, module: nn.Module, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run `call`, which leads to the module's `forward`, or else the module."""
-        call = call or pytorch.bound_plain_call(module)
+        is_whole, call = call is None, call or pytorch.bound_plain_call(module)
         if checkpoint := pytorch.Checkpoint.current():
             modes.keep_for_recomputation()
             hooked = [bool(table) for table in self._hooks]
@@ -195,12 +200,31 @@ class _Call:
         if owner.redefinitions > REDEFINITIONS:
             owner.report.uncaptured["All of it"] = "its methods keep being replaced, and each would be captured anew"
         owner.report.outside.runs += module is owner.root() and self.part is Part.PLAIN
-        if self.part is Part.PLAIN or owner.redefinitions > REDEFINITIONS:
+        if owner.redefinitions > REDEFINITIONS:
             return call(*args, **kwargs)
+        if self.part is not Part.PLAIN:
+            return self._captured(module, call, args, kwargs)
+        with handover.looping():
+            return ((is_whole and self._split_forward(module)) or call)(*args, **kwargs)
+
+    def _split_forward(self, module: nn.Module) -> Any:
+        """The `forward` whose tail is captured. It goes round the module's hooks, so there must be none."""
+        if "forward" in vars(module) or any(pytorch.hook_tables(module)) or any(pytorch.GLOBAL_HOOKS):
+            return None
+        if not (self._split and self._split.is_of(type(module).forward)):
+            self._split = loops.Split(type(module).forward, self._run_tail)
+        return self._split.forward and functools.partial(self._split.forward, module)
+
+    def _run_tail(self, tail: Any, args: tuple[Any, ...]) -> Any:
+        module: Any = self._module()
+        return tail(*args) if modes.UNFUSED.get() or pytorch.is_traced() else self._captured(module, tail, args, {})
+
+    def _captured(self, module: nn.Module, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        owner = self.owner
         if (census := owner.first_calls.census) and census.is_counting:
             with census.paused():
-                return self._enter(module, call, args, kwargs)
-        is_hooked, is_checkpointed = any(self._hooks), bool(checkpoint) or self._is_recomputing
+                return self._captured(module, call, args, kwargs)
+        is_hooked, is_checkpointed = any(self._hooks), bool(pytorch.Checkpoint.current()) or self._is_recomputing
         stays_out = self._layer is None or is_hooked or any(pytorch.hook_tables(module))
         cache = None if stays_out else kv_cache.find((*args, *kwargs.values()), self._layer or 0)
         capture = owner.captures[is_hooked, is_checkpointed, cache is not None]
@@ -210,7 +234,7 @@ class _Call:
                 return capture.run(call, args, kwargs)
             finally:
                 cache.layers = layers.real if cache.layers is layers else cache.layers
-        if self._is_pytorchs:
+        if self._is_pytorchs and self.part is not Part.PLAIN:
             if any(pytorch.hook_tables(module)):
                 owner.report.uncaptured[type(module).__name__] = "it is one of PyTorch's own modules, and has a hook"
             return capture.run(pytorch.plain_call, (module, *args), kwargs)

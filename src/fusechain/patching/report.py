@@ -31,6 +31,13 @@ class Record:
     declined: dict[str, str] = field(default_factory=dict)  # Chains that have since left some calls to PyTorch.
     is_on_gpu: bool = False
     runs: int = 0
+    # In some runs, a chain that reaches into the next block stands in for two entries. This corrects the counts.
+    surplus: Counter[Entry] = field(default_factory=Counter)
+
+    def counts(self) -> Counter[Entry]:
+        found = Counter({entry: count * self.runs for entry, count in Counter(self.entries).items()})
+        found.update(self.surplus)
+        return found
 
 
 @dataclass(eq=False)
@@ -48,8 +55,7 @@ class Report:
     def _runs(self, *, fused: bool) -> Counter[Entry]:
         runs = Counter[Entry]()
         for record in self.records:
-            for entry in record.entries:
-                runs[entry] += record.runs * (fused != bool(entry.reason))
+            runs.update({entry: count for entry, count in record.counts().items() if fused != bool(entry.reason)})
         return +runs
 
     @property
@@ -78,7 +84,8 @@ class Report:
     def _bytes(self) -> Counter[Entry]:
         moved = Counter[Entry]()
         for record in (*self.records, self.outside):
-            moved.update({entry: size * record.runs for entry, size in record.bytes.items()})
+            listed = Counter(record.entries)
+            moved.update({x: record.bytes[x] * count // (listed[x] or 1) for x, count in record.counts().items()})
         return +moved
 
     def warn(self) -> None:

@@ -18,10 +18,8 @@ from ..graph.nodes import Buffer, Node
 from ..graph.tree import leaves, tensors_in
 from ..internals.dynamo import value_of
 from ..kernel import layout
-from ..kernel.launch import driver
 from ..runtime.fuse import Fused, caller
-from ..runtime.plan import build_for
-from ..runtime.routes import Prepared, differentiable, launches_of
+from ..runtime.routes import Prepared, differentiable, start_compiling
 from ..runtime.runner import Runner
 from ..steps.registry import varargs
 from ..steps.views import static_axis
@@ -65,6 +63,8 @@ class Source:
             else:
                 values[node] = graph.call_method("size", axes[symbol_of(value_of(node))])
         for node in group.nodes:
+            if group.fed and node is group.fed.start:
+                values[group.fed.argument] = values[group.fed.result]
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if operations[node].updates:  # Later readers take this node for the tensor, so a copy can stand in.
                 args = (graph.call_method("clone", args[:1]), *args[1:])
@@ -158,12 +158,7 @@ class Subgraph(Fused):
             raise UnsupportedError("its result would lie in memory otherwise than PyTorch's")
         if tracked and tracked.gradients.refusals:
             raise UnsupportedError(next(iter(tracked.gradients.refusals.values())))
-        target = driver.target_of(device)
-        for runner, tensors, _ in launches_of(traced, tracked):
-            built = build_for(runner.chain, tensors, traced.values, driver.target_or_h100(device), traced.names)
-            if target:
-                for kernel in built.kernels:
-                    driver.start(kernel, target, device)
+        start_compiling(traced, tracked)
 
 
 def _keeps_batch(node: fx.Node) -> bool:
