@@ -128,6 +128,15 @@ def changes_data_between_loops(self, x):
     return x
 
 
+def adds_in_an_outer_loop(self, x):
+    for stage in range(2):
+        for n, layer in enumerate(self.layers):
+            if n // 2 == stage:
+                x = layer(x)
+        x += 1
+    return x
+
+
 def runs_backwards(self, x):
     for layer in reversed(self.layers):
         x = layer(x)
@@ -136,13 +145,50 @@ def runs_backwards(self, x):
 
 @pytest.mark.parametrize(
     "forward",
-    [changes_data, assigns_data, adds_in_place, scales, loads_weights, changes_data_between_loops, runs_backwards],
+    [
+        changes_data,
+        assigns_data,
+        adds_in_place,
+        scales,
+        loads_weights,
+        changes_data_between_loops,
+        adds_in_an_outer_loop,
+        runs_backwards,
+    ],
 )
 @torch.inference_mode()
 def test_what_happens_between_two_blocks_is_seen(forward):
     (model, patched, report), x = stacks(forward), rows()
     close(patched(x), model(x))
     assert report.fused.total() >= 2 and not joins(report)
+
+
+class Weightless(Layer):
+    def forward(self, x):
+        return x + self.linear(x * x.square().mean(-1, keepdim=True).rsqrt())
+
+
+@torch.inference_mode()
+def test_a_layer_that_works_in_place_between_two_blocks_is_seen():
+    model, x = nn.Sequential(*(Weightless() for _ in range(3))).to(DEVICE), rows()
+    report = fc.patch(patched := copy.deepcopy(model))
+    for count in (2, 3):
+        close(patched(x), model(x))
+        assert joins(report) == count
+        for each in (model, patched):
+            each.insert(1, nn.ReLU(inplace=True))
+
+
+def stops_early(self, x):
+    for layer in self.layers[:2]:
+        x = layer(x)
+    return x.mul_(2)
+
+
+def test_the_result_of_a_loop_that_stops_early_may_be_changed_in_place():
+    (model, patched, report), x = stacks(stops_early), rows()
+    close(gradients(patched, x), gradients(model, x))
+    assert joins(report) == 1
 
 
 def doubles_data(module, args):
@@ -278,6 +324,24 @@ def rebinds_for_an_inner_function(self, x):
     return read() + 1
 
 
+def counts_in_an_inner_function(self, x):
+    def count():
+        nonlocal total
+        total += 1
+
+    total = 1
+    for layer in self.layers:
+        x = layer(x)
+    count()
+    return x.tanh() * total
+
+
+def calls_blocks_in_its_tail(self, x):
+    for layer in self.layers:
+        x = layer(x)
+    return self.layers[0](x.tanh() * 2)
+
+
 class Private(Stack):
     __factor = 3
 
@@ -289,7 +353,8 @@ class Private(Stack):
 
 @torch.no_grad()
 def test_a_tail_that_would_mean_something_else_alone_stays_in_place(small_is_large):
-    for model in (stacks(rebinds_for_an_inner_function)[0], Private()):
+    forwards = rebinds_for_an_inner_function, counts_in_an_inner_function, calls_blocks_in_its_tail
+    for model in (*(stacks(forward)[0] for forward in forwards), Private()):
         report, x = fc.patch(patched := copy.deepcopy(model)), rows()
         close(patched(x), model(x))
         assert joins(report) == 2 and not tails(report)
@@ -304,6 +369,26 @@ def test_a_source_that_has_changed_since_its_import_isnt_used(small_is_large, tm
     (model, patched, report), x = stacks(namespace["forward"]), rows()
     close(patched(x), model(x))
     assert report.fused and not tails(report)
+
+
+@torch.no_grad()
+def test_annotations_that_are_put_off_stay_so(small_is_large, tmp_path):
+    path, namespace = tmp_path / "annotated.py", {}
+    lines = ["def forward(self, x):", "def twice(y: Unknown): return y * 2", "for layer in self.layers: x = layer(x)"]
+    path.write_text("from __future__ import annotations\n" + "\n    ".join([*lines, "return twice(x.tanh() + 1)"]))
+    exec(compile(path.read_text(), path, "exec"), namespace)
+    (model, patched, report), x = stacks(namespace["forward"]), rows()
+    close(patched(x), model(x))
+    assert tails(report) == 1
+
+
+@torch.no_grad()
+def test_after_prewarm_with_a_small_example_a_large_call_captures_nothing(small_is_large):
+    model, patched, report = stacks(modulates)
+    fc.prewarm(patched, rows(1))
+    count, x = len(report.records), rows(9)
+    close(patched(x), model(x))
+    assert len(report.records) == count and tails(report)
 
 
 def test_an_error_in_the_tail_names_its_line(small_is_large):

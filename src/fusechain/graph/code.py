@@ -133,7 +133,7 @@ def _variables(expression: ast.AST) -> list[ast.Name]:
         elif type(node) is list:
             waiting += node
         elif type(node) is not ast.Constant and isinstance(node, ast.AST):
-            waiting += map(vars(node).get, node._fields)
+            waiting += [getattr(node, field) for field in node._fields]
     return found
 
 

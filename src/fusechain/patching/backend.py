@@ -173,19 +173,19 @@ class _Rewriter:
 
     def _with_handover(self) -> dict[Group, tuple[Callable[..., Any], list[Source]]]:
         """For a block's first and last groups, what to call instead, and whose arguments that takes."""
-        ends = cutting.wrapped_around(self.operations, self.groups)
-        if not ends or ends[0] not in self.fused or self.refused.get(ends[1], ONE_KERNEL) != ONE_KERNEL:
+        ends = cutting.ends_of(self.operations, self.groups)
+        if not ends or ends.first not in self.fused or self.refused.get(ends.last, ONE_KERNEL) != ONE_KERNEL:
             return {}
-        (first, last, joined), sources = ends, [Source(group, self.operations, self.visible) for group in ends]
-        if isinstance(subgraph := self._subgraph(joined, sources[2]), str):
+        sources = {group: Source(group, self.operations, self.visible) for group in ends}
+        if isinstance(joined := self._subgraph(ends.joined, sources[ends.joined]), str):
             return {}
-        calls = self.fused[first][1].call, self.fused[last][1].call if last in self.fused else sources[1].function()
-        entries = [self._entry(group.rows, self.refused.get(group, "")) for group in ends]
-        entries[2] = entries[2]._replace(where=f"{entries[2].where}, into the next block")
-        self.record.bytes[entries[2]] = self._bytes(joined.rows)
-        parts = map(handover.Part, (*calls, subgraph.call), entries)
-        made = handover.Handover(self.record, parts, ends, sources)
-        return {first: (made.take, sources[:1]), last: (made.send, sources)}
+        calls = [self.fused[x][1].call if x in self.fused else sources[x].function() for x in (ends.first, ends.last)]
+        *entries, both = (self._entry(group.rows, self.refused.get(group, "")) for group in ends)
+        both = both._replace(where=f"{both.where}, into the next block")
+        self.record.bytes[both] = self._bytes(ends.joined.rows)
+        launches = map(handover.Launch, (*calls, joined.call), (*entries, both))
+        made = handover.Handover(self.record, launches, ends, sources)
+        return {ends.first: (made.take, [sources[ends.first]]), ends.last: (made.send, [*sources.values()])}
 
     def _objection(self, group: Group) -> str:
         results = tensors_in([value_of(node) for node in group.outputs])

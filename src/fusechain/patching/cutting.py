@@ -41,6 +41,14 @@ class Group:
     fed: Feed | None = None
 
 
+class Ends(NamedTuple):
+    """A block's first group and its last, and the two as one, where the block's result is the next one's argument."""
+
+    first: Group
+    last: Group
+    joined: Group
+
+
 def slots(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Slot]:
     found: dict[fx.Node, Slot] = {}
     spread: set[fx.Node] = set()  # Values that many rows share.
@@ -152,8 +160,7 @@ def _tuples(node: fx.Node) -> list[fx.Node]:
     return [other for other in node.all_input_nodes if isinstance(value_of(other), tuple | list)]
 
 
-def wrapped_around(operations: Mapping[fx.Node, Operation], found: list[Group]) -> tuple[Group, Group, Group] | None:
-    """A block's first group and its last, and the two as one, where the block's result is the next one's argument."""
+def ends_of(operations: Mapping[fx.Node, Operation], found: list[Group]) -> Ends | None:
     *others, output = (node for node, operation in operations.items() if operation.role is Role.BARRIER)
     if others or len(found) < 2:
         return None
@@ -169,7 +176,7 @@ def wrapped_around(operations: Mapping[fx.Node, Operation], found: list[Group]) 
         if output in result.users and _kind(result) == _kind(streams[0]):
             inputs = tuple(dict.fromkeys([*last.inputs, *(node for node in first.inputs if node not in streams)]))
             parts = last.rows + first.rows, last.nodes + first.nodes, inputs, last.outputs + first.outputs
-            return first, last, Group(*parts, Feed(first.nodes[0], streams[0], result))
+            return Ends(first, last, Group(*parts, Feed(first.nodes[0], streams[0], result)))
     return None
 
 

@@ -9,46 +9,47 @@ from __future__ import annotations
 import contextlib
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
 from ..internals import pytorch
-from .loops import only_calls_blocks
+from .loops import list_called_at
 from .report import Entry, Record
 from .watching import WATCHER
 
 if TYPE_CHECKING:
-    from .cutting import Group
+    from .cutting import Ends, Group
     from .subgraphs import Source
 
 _CALLERS = ("torch.nn.modules.module", "transformers.modeling_layers")  # These pass a block's call on as it is.
 
 
 class Link:
-    """From a block in a list to the one after it."""
+    """From a block to the one that the loop calls next."""
 
-    def __init__(self, block: nn.Module, following: nn.Module | None) -> None:
-        self._is_last, following = following is None, block if following is None else following
-        self._block, self._following = weakref.ref(block), weakref.ref(following)
-        self._hooks = [table for each in following.modules() for table in pytorch.hook_tables(each)]
+    def __init__(self, block: nn.Module, following: nn.Module) -> None:
+        self._block, self.following = weakref.ref(block), weakref.ref(following)
+        self.hooks = [table for each in following.modules() for table in pytorch.hook_tables(each)]
         self._places: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
 
     def counterpart(self, weight: Tensor) -> Tensor | None:
-        """The next block's parameter of the same name and kind. A hook or a wrapper may not have loaded that yet."""
-        block, following = self._block(), self._following()
-        if self._is_last or block is None or following is None or any(self._hooks) or "forward" in vars(following):
-            return None
+        """The next block's parameter of the same name and kind."""
+        block, following = cast(nn.Module, self._block()), cast(nn.Module, self.following())
         if id(weight) not in self._places:
             modules = dict(following.named_modules())
             paths = ((x, *name.rpartition(".")[::2]) for name, x in block.named_parameters())
             self._places = {id(x): (weakref.ref(modules.get(path, following)), name) for x, path, name in paths}
-        owner, name = self._places.get(id(weight), (self._following, ""))
+        owner, name = self._places.get(id(weight), (self.following, ""))
         found: Any = getattr(owner(), name, None)
         is_alike = type(found) is type(weight) and found.shape == weight.shape and found.dtype == weight.dtype
         return found if is_alike and found.device == weight.device else None
+
+
+Links = weakref.WeakKeyDictionary[nn.Module, Link]
 
 
 class _Parcel(NamedTuple):
@@ -58,13 +59,17 @@ class _Parcel(NamedTuple):
     results: Sequence[Tensor]
 
 
+@dataclass
 class _Loop:
     """One call of a module that loops over blocks."""
 
-    link: Link | None = None  # Of the block that is running, if it may hand over.
-    forward: types.CodeType | None = None  # Of that block.
-    caller: Any = None  # The place in the loop's code.
-    sent: _Parcel | None = None
+    module: nn.Module
+    links: Links  # By block. They last from call to call.
+    caller: Any = None  # The place in its code that has called the latest block.
+    followers: dict[nn.Module, nn.Module | None] = field(default_factory=dict)  # Of the blocks that are called there.
+    forward: types.CodeType | None = None  # Of the running block, if it is one of those.
+    link: Link | None = None  # If that block may hand over.
+    sent: tuple[nn.Module | None, _Parcel] | None = None  # With the block that it is for.
     received: _Parcel | None = None
 
 
@@ -72,31 +77,50 @@ _loop = ContextVar[_Loop | None]("loop", default=None)
 
 
 @contextlib.contextmanager
-def looping() -> Iterator[None]:
-    token = _loop.set(_Loop())
+def looping(module: nn.Module, links: Links) -> Iterator[None]:
+    token = _loop.set(_Loop(module, links))
     try:
         yield
     finally:
         _loop.reset(token)
 
 
-def run_block(link: Link, block: nn.Module, frame: Any, run: Callable[[], Any]) -> Any:
+def run_block(block: nn.Module, frame: Any, run: Callable[[], Any]) -> Any:
     """For a block that has no hook. `frame` is that of its `Module.__call__`."""
     loop = _loop.get()
     # A checkpoint, which hooks the saved tensors, must run the same chains again, and may do so for one block alone.
-    if loop is None or loop.link or "forward" in vars(block) or pytorch.saved_tensor_hooks(False):
+    if loop is None or loop.forward or "forward" in vars(block) or pytorch.saved_tensor_hooks(False):
         return run()
     while frame.f_globals.get("__name__") in _CALLERS:
         frame = frame.f_back
-    caller, sent, loop.sent = (id(frame), frame.f_code, frame.f_lasti), loop.sent, None
-    if not only_calls_blocks(frame.f_code, frame.f_lineno):
-        return run()
-    loop.received, loop.caller = sent if caller == loop.caller else None, caller
-    loop.link, loop.forward = link, getattr(type(block).forward, "__code__", None)
+    if loop.caller != (caller := (id(frame), frame.f_code, frame.f_lasti)):
+        loop.caller, loop.sent, loop.followers = caller, None, _followers(loop.module, frame)
+    loop.received, loop.sent = loop.sent[1] if loop.sent and loop.sent[0] is block else None, None
+    if block in loop.followers:
+        loop.link, loop.forward = (
+            _link(loop.links, block, loop.followers[block]),
+            getattr(type(block).forward, "__code__", None),
+        )
     try:
         return run()
     finally:
         loop.link = loop.forward = loop.received = None
+
+
+def _followers(module: nn.Module, frame: types.FrameType) -> dict[nn.Module, nn.Module | None]:
+    name = list_called_at(frame.f_code, frame.f_lineno)
+    holder: Any = None if name is None else getattr(module, name, None) if name else module
+    blocks = list(holder) if type(holder) in (nn.ModuleList, nn.Sequential) else []
+    return dict(zip(blocks, [*blocks[1:], None])) if len(set(blocks)) == len(blocks) else {}
+
+
+def _link(links: Links, block: nn.Module, following: nn.Module | None) -> Link | None:
+    """None if the next block has a hook or a wrapper, which may be yet to load its weights."""
+    if type(following) is not type(block) or "forward" in vars(following):
+        return None
+    if (link := links.get(block)) is None or link.following() is not following:
+        link = links[block] = Link(block, following)
+    return None if any(link.hooks) else link
 
 
 def is_wanted(whole: types.CodeType | None) -> bool:
@@ -104,23 +128,24 @@ def is_wanted(whole: types.CodeType | None) -> bool:
     return bool(whole and (loop := _loop.get()) and loop.forward is whole)
 
 
-class Part(NamedTuple):
+class Launch(NamedTuple):
     call: Callable[..., Any]
     entry: Entry
 
 
 class Handover:
-    """Stands for a graph's first and last chains."""
+    """Stands for a graph's first and last chains, and runs the two joined where it can."""
 
-    def __init__(self, record: Record, parts: Iterable[Part], ends: Sequence[Group], sources: Sequence[Source]) -> None:
-        """Each of the three is of the first chain, the last, and the two joined."""
-        self.record, (self.first, self.last, self.joined) = record, parts
-        self.key, self.count, fed = (sources[0].text, sources[0].private), len(ends[1].outputs), ends[2].fed
+    def __init__(
+        self, record: Record, launches: Iterable[Launch], groups: Ends, sources: Mapping[Group, Source]
+    ) -> None:
+        self.record, (self.first, self.last, self.joined), fed = record, launches, groups.joined.fed
+        self.key, self.count = (sources[groups.first].text, sources[groups.first].private), len(groups.last.outputs)
         assert fed
-        own, joined = sources[0].tensors, sources[2].tensors
+        own, joined = sources[groups.first].tensors, sources[groups.joined].tensors
         # Each weight's positions among the operands of the first chain and of the joined one.
         self.weights = {position: joined.index(x) for position, x in enumerate(own) if x is not fed.argument}
-        self.argument, self.result = own.index(fed.argument), ends[1].outputs.index(fed.result)
+        self.argument, self.result = own.index(fed.argument), groups.last.outputs.index(fed.result)
 
     def take(self, operands: Sequence[Any]) -> Any:
         parcel = (loop := _loop.get()) and loop.received
@@ -143,14 +168,14 @@ class Handover:
                 return _run(self.last, last)
         results = _run(self.joined, joined)
         first[self.argument] = results[self.result]
-        loop.sent = _Parcel(self, first, _marks(first), results[self.count :])
+        loop.sent = loop.link.following(), _Parcel(self, first, _marks(first), results[self.count :])
         return results
 
 
-def _run(part: Part, operands: Sequence[Any]) -> Any:
-    if (watch := WATCHER.get()) and not part.entry.reason:
-        watch(f"{part.entry.operations} ({part.entry.where})", part.call, operands, {})
-    return part.call(*operands)
+def _run(launch: Launch, operands: Sequence[Any]) -> Any:
+    if (watch := WATCHER.get()) and not launch.entry.reason:
+        watch(f"{launch.entry.operations} ({launch.entry.where})", launch.call, operands, {})
+    return launch.call(*operands)
 
 
 def _marks(operands: Iterable[Any]) -> list[Any]:

@@ -5,23 +5,26 @@ Dynamo can't end a graph within a loop, so it captures no part of that function.
 """
 
 from __future__ import annotations
+import __future__
 
 import ast
 import copy
 import functools
 import inspect
 import linecache
+import re
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 LARGE = 2**22  # Elements. Arithmetic on fewer isn't worth a capture.
 _TAIL = "fusechain_tail"
-_ITERATORS = {"self", "enumerate", "zip", "range", "len", "reversed"}
+# As in ``layer in self.layers``, ``layer in self.layers[:count]`` or ``n, layer in enumerate(self.layers)``.
+_HEADER = re.compile(r"(\w+, )?(?P<item>\w+) in (?(1)enumerate\()self(\.(?P<list>\w+))?(\[[\w.]*:[\w.]*\])?(?(1)\))")
 _SEES_FRAME = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
 _originals = weakref.WeakKeyDictionary[types.CodeType, types.CodeType]()  # Of the functions that were split.
 
@@ -53,24 +56,29 @@ def _names(trees: Iterable[ast.AST]) -> set[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def only_calls_blocks(code: types.CodeType, line: int) -> bool:
-    """Whether the call at this line is all that its loop does, so that no tensor can change between two blocks."""
-    loops = _nodes(filter(None, [_definition(_originals.get(code, code))]), ast.For)
-    loop = next((x for x in reversed(loops) if x.body[0].lineno <= line <= x.body[-1].end_lineno), None)
-    if loop is None:
-        return False
-    # A generator could do anything between its items, such as loading the next block's weights.
-    has_plain_items = _names([loop.iter]) <= _ITERATORS
-    has_plain_items &= all(isinstance(call.func, ast.Name) for call in _nodes([loop.iter], ast.Call))
-    stores = [x for x in _nodes(loop.body, ast.Attribute | ast.Subscript) if not isinstance(x.ctx, ast.Load)]
-    has_only_assignments = all(isinstance(x, ast.Assign | ast.If) for x in _nodes(loop.body, ast.stmt))
-    return has_plain_items and has_only_assignments and not stores and len(_nodes(loop.body, ast.Call)) == 1
+def list_called_at(code: types.CodeType, line: int) -> str | None:
+    """The attribute whose items a loop calls in order at this line, or "" if it loops over `self`.
+
+    None if the loop could do anything else that changes a tensor between two of those calls.
+    """
+    loops = _nodes(filter(None, [_definition(_originals.get(code, code))]), ast.For | ast.While)
+    loop, *inner = [x for x in loops if x.body[0].lineno <= line <= x.body[-1].end_lineno] or [None]
+    if inner or not isinstance(loop, ast.For) or len(calls := _nodes(loop.body, ast.Call)) != 1:
+        return None
+    header = _HEADER.fullmatch(f"{ast.unparse(loop.target).strip('()')} in {ast.unparse(loop.iter)}")
+    callee, statements = ast.unparse(calls[0].func), _nodes(loop.body, ast.stmt)
+    stores = [x for x in _nodes(loop.body, ast.expr) if isinstance(getattr(x, "ctx", None), ast.Store)]
+    only_names = all(isinstance(x, ast.Tuple) or getattr(x, "id", callee) != callee for x in stores)
+    is_plain = only_names and all(isinstance(x, ast.Assign | ast.If) for x in statements)
+    return header["list"] or "" if header and header["item"] == callee and is_plain else None
 
 
 class Split:
     """A copy of a `forward`, with its decorators, that hands its tail to `run` if that computes with a large tensor."""
 
-    def __init__(self, forward: Any, run: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, forward: Any, run: Callable[[Any, Any], Any], stacks: Collection[str]) -> None:
+        """`stacks` are the attributes that hold blocks. A tail that calls one would take them all into its capture."""
+        self.always, self._stacks = False, stacks
         self._original, self._inner, self._run = forward, inspect.unwrap(forward), run
         self._code, self._defaults = (getattr(self._inner, name, None) for name in ("__code__", "__defaults__"))
         self._tails: dict[tuple[str, ...], types.FunctionType] = {}
@@ -78,20 +86,23 @@ class Split:
 
     def is_of(self, forward: Any) -> bool:
         inner = self._inner
-        return forward is self._original and inner.__code__ is self._code and inner.__defaults__ is self._defaults
+        is_edited = self.forward and (inner.__code__ is not self._code or inner.__defaults__ is not self._defaults)
+        return forward is self._original and not is_edited
 
     def _split(self) -> Callable[..., Any] | None:
         code = self._inner.__code__
         # With `labels`, the tail has a loss, which is fused outside any capture.
         if code.co_freevars or "labels" in code.co_varnames or _SEES_FRAME & {*code.co_names}:
             return None
-        if not (whole := _definition(code)) or _nodes([whole], ast.Global | ast.Yield | ast.YieldFrom):
+        if not (whole := _definition(code)) or _nodes([whole], ast.Global | ast.Nonlocal | ast.Yield | ast.YieldFrom):
             return None
         start = max((n + 1 for n, x in enumerate(whole.body) if _nodes([x], ast.For)), default=len(whole.body))
         self._whole, self._tail = whole, whole.body[start:]
         self._read, self._operands = sorted(_names(self._tail)), _names(_nodes(self._tail, ast.BinOp))
         assigned = {x.id for x in _nodes(self._tail, ast.Name) if not isinstance(x.ctx, ast.Load)}
         if not self._operands or assigned & {*code.co_cellvars}:  # An inner function would miss the new value.
+            return None
+        if any(node.attr in self._stacks for node in _nodes(self._tail, ast.Attribute)):
             return None
         parameters, handing = copy.deepcopy(whole.args), ast.parse(f"if {_TAIL}.pays(): return {_TAIL}.run()").body
         parameters.kwonlyargs.append(ast.arg(_TAIL))
@@ -107,13 +118,14 @@ class Split:
     def _compiled(self, parameters: ast.arguments, body: list[ast.stmt]) -> types.FunctionType:
         definition, filename = copy.copy(self._whole), self._inner.__code__.co_filename
         definition.args, definition.body, definition.decorator_list = parameters, body, []
-        module = compile(ast.fix_missing_locations(ast.Module([definition], [])), filename, "exec", dont_inherit=True)
+        flags = self._inner.__code__.co_flags & __future__.annotations.compiler_flag
+        module = compile(ast.fix_missing_locations(ast.Module([definition], [])), filename, "exec", flags, True)
         code = next(x for x in _codes(module) if x.co_name == definition.name)
         return types.FunctionType(code, self._inner.__globals__)
 
     def pays(self) -> bool:
         operands = map(sys._getframe(1).f_locals.get, self._operands)
-        return any(isinstance(x, Tensor) and x.numel() >= LARGE for x in operands)
+        return any(isinstance(x, Tensor) and (self.always or x.numel() >= LARGE) for x in operands)
 
     def run(self) -> Any:
         variables = sys._getframe(1).f_locals

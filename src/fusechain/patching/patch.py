@@ -22,7 +22,7 @@ from ..tracing.closure_scan import is_users
 from . import handover, kv_cache, loops, losses, replay, wrappers
 from .definitions import Definitions
 from .first_calls import FirstCalls
-from .parts import Part, followers, parts_of
+from .parts import Part, parts_of, stacks_in
 from .report import COMPILED, Report
 
 REDEFINITIONS = 8  # How often a model's methods may be replaced before it is left to PyTorch.
@@ -96,7 +96,7 @@ class Patch:
 
         self.root, self.report = weakref.ref(model), Report(type(model).__name__)
         self.first_calls, self.replays, self.redefinitions = FirstCalls(self.report), replay.Replays(), 0
-        self.losses = losses.Losses(self.report)
+        self.losses, self.is_prewarmed = losses.Losses(self.report), False
         modules = functools.partial(_modules, self.root)
         backend = Backend(self.report)
         for device in {parameter.device for parameter in model.parameters()}:
@@ -112,7 +112,7 @@ class Patch:
             weakref.finalize(model, capture.release).atexit = False
 
     def install(self, model: nn.Module) -> None:
-        parts, following = parts_of(model, self.report), followers(model)
+        parts = parts_of(model, self.report)
         for module in model.modules():
             replay.attach(module, self.report, self.replays)
             losses.detach(module)
@@ -125,10 +125,10 @@ class Patch:
                     self.report.uncaptured[type(module).__name__] = "torch.compile has it"
                 continue
             if module in parts:
-                link = handover.Link(module, following[module]) if module in following else None
-                pytorch.set_call_override(module, _Call(self, module, parts[module], link))
+                pytorch.set_call_override(module, _Call(self, module, parts[module]))
 
     def open_sizes(self) -> None:
+        self.is_prewarmed = True
         for capture in self.captures.values():
             capture.opens_sizes = True
 
@@ -144,8 +144,9 @@ class Patch:
 class _Call:
     """Stands in `Module.compile`'s place, which a copy or a pickle of the module leaves empty."""
 
-    def __init__(self, owner: Patch, module: nn.Module, part: Part, link: handover.Link | None) -> None:
-        self.owner, self._module, self.part, self._link = owner, weakref.ref(module), part, link
+    def __init__(self, owner: Patch, module: nn.Module, part: Part) -> None:
+        self.owner, self._module, self.part = owner, weakref.ref(module), part
+        self._links = handover.Links()
         self._split: loops.Split | None = None
         inner = [inner for inner in module.modules() if inner is not module]
         self._hooks = [*pytorch.GLOBAL_HOOKS, *(table for each in inner for table in pytorch.hook_tables(each))]
@@ -165,8 +166,8 @@ class _Call:
         owner = self.owner
         if not owner.losses.returns_logits and module is owner.root() and kwargs.get("labels") is not None:
             return owner.losses.without_logits(lambda: self._run(module, args, kwargs))
-        if self._link and self.part is Part.MAIN and not any(pytorch.hook_tables(module)) and not any(self._hooks):
-            return handover.run_block(self._link, module, sys._getframe(1), lambda: self._run(module, args, kwargs))
+        if self.part is Part.MAIN and not any(pytorch.hook_tables(module)) and not any(self._hooks):
+            return handover.run_block(module, sys._getframe(1), lambda: self._run(module, args, kwargs))
         return self._run(module, args, kwargs)
 
     def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -204,7 +205,7 @@ class _Call:
             return call(*args, **kwargs)
         if self.part is not Part.PLAIN:
             return self._captured(module, call, args, kwargs)
-        with handover.looping():
+        with handover.looping(module, self._links):
             return ((is_whole and self._split_forward(module)) or call)(*args, **kwargs)
 
     def _split_forward(self, module: nn.Module) -> Any:
@@ -212,7 +213,8 @@ class _Call:
         if "forward" in vars(module) or any(pytorch.hook_tables(module)) or any(pytorch.GLOBAL_HOOKS):
             return None
         if not (self._split and self._split.is_of(type(module).forward)):
-            self._split = loops.Split(type(module).forward, self._run_tail)
+            self._split = loops.Split(type(module).forward, self._run_tail, stacks_in(module))
+        self._split.always = self.owner.is_prewarmed  # Otherwise the first large call would stall.
         return self._split.forward and functools.partial(self._split.forward, module)
 
     def _run_tail(self, tail: Any, args: tuple[Any, ...]) -> Any:

@@ -16,7 +16,7 @@ from ..layout import Layout, is_image
 from .values import Address, Axis, Dot, Folded, Index, Load, Position, Value, Write, choices
 
 SMALL_RATIO = 16  # A tensor that is this many times narrower than its section's widest doesn't decide the tiling.
-FLAT_WIDTH = 512  # From it on, a tile's padding takes little.
+FLAT_WIDTH = 512  # Narrower rows than this may run as one flat row. In wider ones, a tile has little padding.
 
 
 @dataclass(frozen=True, eq=False)

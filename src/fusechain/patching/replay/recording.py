@@ -127,10 +127,11 @@ class _Recorder(TorchFunctionMode):
                 constants |= {node: None} if is_fixed and is_known(node) else {}
         for node in reversed(constants):
             if node.users:
-                with self.graph.inserting_before(self.graph.output_node()):
+                with self.graph.inserting_before(node):
                     self._add_input(value := dynamo.value_of(node))
                 node.replace_all_uses_with(self._nodes[id(value)])
             self.graph.erase_node(node)
+        self.inputs = [dynamo.value_of(node) for node in self.graph.nodes if node.op == "placeholder"]
 
     def _add_input(self, tensor: Tensor) -> None:
         self._bind(self.graph.placeholder(f"input_{len(self.inputs)}"), tensor)
