@@ -179,6 +179,22 @@ def test_a_layer_that_works_in_place_between_two_blocks_is_seen():
             each.insert(1, nn.ReLU(inplace=True))
 
 
+def keeps_a_state(self, x):
+    for n, layer in enumerate(self.layers):
+        x = layer(x)
+        if n == 0:
+            first = x
+    return first
+
+
+def test_a_state_that_the_loop_keeps_doesnt_depend_on_later_blocks():
+    (model, patched, report), x = stacks(keeps_a_state), rows()
+    for parameter in patched.parameters():
+        parameter.register_hook(lambda gradient: gradient * 1)
+    close(gradients(patched, x), gradients(model, x))
+    assert report.fused
+
+
 def stops_early(self, x):
     for layer in self.layers[:2]:
         x = layer(x)
@@ -273,7 +289,8 @@ def modulates(self, x, shift=0.5, *, is_pair=False):
         x = layer(x)
     if is_pair:
         other = x[0]
-    y = x.tanh() * (1 + self.table) + shift
+    bounded = x.tanh()
+    y = bounded * (1 + self.table) + shift
     return y + other if is_pair else y
 
 
@@ -312,6 +329,16 @@ def test_hooks_and_a_replaced_forward_take_effect_on_the_tail(small_is_large):
     type(model).forward = scales
     close(patched(x), model(x))
     assert tails(report) == 1
+
+
+def test_a_hook_may_go_between_a_checkpoints_forward_and_its_backward(small_is_large):
+    (model, patched, report), x = stacks(modulates), rows()
+    for each in (model, patched):
+        with each.register_forward_hook(lambda *unused: None):
+            y = checkpoint(each, x, use_reentrant=False)
+        y.square().sum().backward()
+    close(patched.table.grad, model.table.grad)
+    assert report.fused
 
 
 def rebinds_for_an_inner_function(self, x):

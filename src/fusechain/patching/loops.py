@@ -23,8 +23,11 @@ from torch import Tensor
 
 LARGE = 2**22  # Elements. Arithmetic on fewer isn't worth a capture.
 _TAIL = "fusechain_tail"
-# As in ``layer in self.layers``, ``layer in self.layers[:count]`` or ``n, layer in enumerate(self.layers)``.
-_HEADER = re.compile(r"(\w+, )?(?P<item>\w+) in (?(1)enumerate\()self(\.(?P<list>\w+))?(\[[\w.]*:[\w.]*\])?(?(1)\))")
+# As in ``layer in self.layers[:count]: x = layer(x)``, or ``n, layer in enumerate(self): x, y = layer(x)[0]``.
+_PLAIN_LOOP = re.compile(
+    r"(\w+, )?(?P<item>\w+) in (?(1)enumerate\()self(\.(?P<list>\w+))?(\[[\w.]*:[\w.]*\])?(?(1)\)): "
+    r"[\w, ()]+ = (?P=item)\(.*\)(\[\d\])?"
+)
 _SEES_FRAME = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
 _originals = weakref.WeakKeyDictionary[types.CodeType, types.CodeType]()  # Of the functions that were split.
 
@@ -59,18 +62,17 @@ def _names(trees: Iterable[ast.AST]) -> set[str]:
 def list_called_at(code: types.CodeType, line: int) -> str | None:
     """The attribute whose items a loop calls in order at this line, or "" if it loops over `self`.
 
-    None if the loop could do anything else that changes a tensor between two of those calls.
+    None if the loop does anything else, which could change a block's result or keep it.
     """
     loops = _nodes(filter(None, [_definition(_originals.get(code, code))]), ast.For | ast.While)
     loop, *inner = [x for x in loops if x.body[0].lineno <= line <= x.body[-1].end_lineno] or [None]
-    if inner or not isinstance(loop, ast.For) or len(calls := _nodes(loop.body, ast.Call)) != 1:
+    if inner or not isinstance(loop, ast.For) or len(_nodes(loop.body, ast.Call | ast.NamedExpr)) != 1:
         return None
-    header = _HEADER.fullmatch(f"{ast.unparse(loop.target).strip('()')} in {ast.unparse(loop.iter)}")
-    callee, statements = ast.unparse(calls[0].func), _nodes(loop.body, ast.stmt)
-    stores = [x for x in _nodes(loop.body, ast.expr) if isinstance(getattr(x, "ctx", None), ast.Store)]
-    only_names = all(isinstance(x, ast.Tuple) or getattr(x, "id", callee) != callee for x in stores)
-    is_plain = only_names and all(isinstance(x, ast.Assign | ast.If) for x in statements)
-    return header["list"] or "" if header and header["item"] == callee and is_plain else None
+    text = (
+        f"{ast.unparse(loop.target).strip('()')} in {ast.unparse(loop.iter)}: {'; '.join(map(ast.unparse, loop.body))}"
+    )
+    found = _PLAIN_LOOP.fullmatch(text) if len(loop.body) == 1 else None
+    return found["list"] or "" if found else None
 
 
 class Split:
@@ -99,10 +101,13 @@ class Split:
         start = max((n + 1 for n, x in enumerate(whole.body) if _nodes([x], ast.For)), default=len(whole.body))
         self._whole, self._tail = whole, whole.body[start:]
         self._read, self._operands = sorted(_names(self._tail)), _names(_nodes(self._tail, ast.BinOp))
+        for node in reversed(_nodes(self._tail, ast.Assign)):  # What an operand is made from counts too.
+            self._operands |= _names([node.value]) if self._operands & _names(node.targets) else set()
         assigned = {x.id for x in _nodes(self._tail, ast.Name) if not isinstance(x.ctx, ast.Load)}
         if not self._operands or assigned & {*code.co_cellvars}:  # An inner function would miss the new value.
             return None
-        if any(node.attr in self._stacks for node in _nodes(self._tail, ast.Attribute)):
+        # A `del` in the tail would free nothing.
+        if _nodes(self._tail, ast.Delete) or any(x.attr in self._stacks for x in _nodes(self._tail, ast.Attribute)):
             return None
         parameters, handing = copy.deepcopy(whole.args), ast.parse(f"if {_TAIL}.pays(): return {_TAIL}.run()").body
         parameters.kwonlyargs.append(ast.arg(_TAIL))

@@ -212,6 +212,8 @@ class _Call:
         """The `forward` whose tail is captured. It goes round the module's hooks, so there must be none."""
         if "forward" in vars(module) or any(pytorch.hook_tables(module)) or any(pytorch.GLOBAL_HOOKS):
             return None
+        if pytorch.saved_tensor_hooks(False):  # A checkpoint must run the same chains again, whatever hook comes since.
+            return None
         if not (self._split and self._split.is_of(type(module).forward)):
             self._split = loops.Split(type(module).forward, self._run_tail, stacks_in(module))
         self._split.always = self.owner.is_prewarmed  # Otherwise the first large call would stall.
