@@ -92,8 +92,12 @@ _PATCHED += [f"torch._dynamo.config:{name}" for name in (*_SETTINGS, "assume_sta
 CAN_CAPTURE = (
     CAN_COMPILE and None not in vars(_dynamo).values() and all(find(path, find) is not find for path in _PATCHED)
 )
-# The first two only cost a call time. With the last, guards miss a module whose class has been replaced.
-for _name in ("record_runtime_overhead", "use_lamba_guard_for_object_aliasing", "use_recursive_dict_tags_for_guards"):
+for _name in (
+    "record_runtime_overhead",  # These two only cost a call time.
+    "use_lamba_guard_for_object_aliasing",
+    "use_recursive_dict_tags_for_guards",  # With it, guards miss a module whose class has been replaced.
+    "fake_tensor_cache_enabled",  # One block repeats few operations, and with open sizes an entry is slow to make.
+):
     _SETTINGS |= {_name: False} if find(f"torch._dynamo.config:{_name}") else {}
 # Work that serves only Dynamo's logs, Inductor or `torch.func`, with what stands in for it. With its imports, it takes
 # a third of a first capture.

@@ -55,7 +55,7 @@ class Capture(dynamo.Capturer):
         try:
             if skipped := dynamo.skip_if_pytorchs(frame.f_code):
                 return skipped
-            with dynamo.lock, _hurried():
+            with hurried():
                 return self._capture(frame, cache_entry)
         except Exception as error:  # If the call is at fault, PyTorch will raise the error that the user knows.
             return self._settle(frame.f_code, str(getattr(error, "inner_exception", error)).strip().partition("\n")[0])
@@ -110,14 +110,15 @@ def _name(code: types.CodeType) -> str:
 
 
 @contextlib.contextmanager
-def _hurried() -> Iterator[None]:
+def hurried() -> Iterator[None]:
     """Collecting garbage would take a fifth of a capture. Triton starts meanwhile, and needs the GIL often."""
-    collects, interval = gc.isenabled(), sys.getswitchinterval()
-    gc.disable()
-    sys.setswitchinterval(min(interval, 1e-4))
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(interval)
-        if collects:
-            gc.enable()
+    with dynamo.lock:
+        collects, interval = gc.isenabled(), sys.getswitchinterval()
+        gc.disable()
+        sys.setswitchinterval(min(interval, 1e-4))
+        try:
+            yield
+        finally:
+            sys.setswitchinterval(interval)
+            if collects:
+                gc.enable()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ...graph.tree import is_constant, leaves, map_leaves, tensors_in
 from ...internals import pytorch
 from ..backend import Backend
+from ..capture import hurried
 from ..report import Record, Report
 from . import attention, caches, graphs
 from .recording import NotReplayableError, record
@@ -126,7 +127,7 @@ class Steps:
         if found is None:
             _log.info("recording a step of %s, for a cache of %d tokens", self.report.name, capacity)
             try:
-                with torch.inference_mode(False), torch.no_grad():
+                with torch.inference_mode(False), torch.no_grad(), hurried():
                     found = self._make(model, inputs, cache, capacity)
             except torch.OutOfMemoryError:
                 self.release()
