@@ -291,11 +291,11 @@ def test_what_only_inductor_runs_well_isnt_captured(kernels):
 
 
 def test_a_width_that_keeps_changing_stops_compiling(kernels):
-    model = Block(lambda self, x: x.exp() * 2)
+    model = Block(lambda self, x: x.exp() * x.amax(-1, keepdim=True))
     report = fc.patch(model)
     for width in range(3, 20):
         x = randn(2, width, dtype=FP32)
-        close(model(x), x.exp() * 2)
+        close(model(x), x.exp() * x.amax(-1, keepdim=True))
     assert len(compiled(kernels)) == 9 and "each would compile anew" in str(report)
 
 

@@ -1,5 +1,6 @@
 """A patched model stays fused in the set-ups that users have, and is captured only a few times."""
 
+import contextvars
 import copy
 
 import accelerate
@@ -9,12 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from models import Block, build, language_model, rows, tokens, wan_inputs
-from support import DEVICE, E4M3, FP32, randn
+from models import Block, build, language_model, ready, rows, tokens, wan_inputs
+from support import BF16, DEVICE, E4M3, FP32, randn
 from test_patch import close, twins
 from torch import nn
 
 import fusechain as fc
+from fusechain.patching.watching import WATCHER
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -327,3 +329,20 @@ def test_prewarm_leaves_renormalised_tables_and_resized_buffers_and_refuses_lazy
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     with pytest.raises(ValueError, match="lazy"):
         fc.prewarm(nn.Sequential(nn.LazyLinear(4), nn.GELU()), torch.ones(2, 3))
+
+
+@torch.no_grad()
+def test_a_table_of_position_biases_gives_attention_a_contiguous_mask():
+    sizes = {"vocab_size": 96, "d_model": 64, "d_kv": 16, "d_ff": 64, "num_heads": 4, "num_layers": 1}
+    model = ready(transformers.UMT5EncoderModel(transformers.UMT5Config(**sizes)), BF16)
+    exact, report, strides = copy.deepcopy(model).float(), fc.patch(patched := copy.deepcopy(model)), []
+
+    def watch(name, chain, operands, options):
+        strides.extend([chain(*operands)[0].stride(-1)] if "embedding" in name else [])
+
+    for length in (16, 24):
+        inputs = tokens(2, length) | {"attention_mask": (torch.arange(length) < 9).expand(2, -1).to(DEVICE)}
+        ours, eager, truth = (each(**inputs).last_hidden_state.float() for each in (patched, model, exact))
+        assert (ours - truth).norm() <= 1.25 * (eager - truth).norm()
+        contextvars.copy_context().run(lambda inputs: (WATCHER.set(watch), patched(**inputs)), inputs)
+    assert strides == [1, 1], report

@@ -104,7 +104,7 @@ def terms(size: Size) -> tuple[Size, ...]:
     return size.args if isinstance(size, Expr) and size.op == "sum" else (size,)
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
+@functools.lru_cache(maxsize=128, typed=True)
 def product(*sizes: Size) -> Size:
     coefficient = 1
     atoms: list[Expr] = []
@@ -119,7 +119,7 @@ def product(*sizes: Size) -> Size:
     return Expr("product", (coefficient, *sorted(atoms, key=source)))
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
+@functools.lru_cache(maxsize=128, typed=True)
 def total(*sizes: Size) -> Size:
     counts = Counter[tuple[Expr, ...]]()
     for size in sizes:

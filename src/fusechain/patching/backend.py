@@ -17,7 +17,7 @@ from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
 from ..kernel.launch import driver
 from ..runtime.compiled import arguments_of, fused_function_of
-from . import convolutions, cutting, handover, quantized, tidying
+from . import convolutions, cutting, handover, masks, quantized, tidying
 from .cutting import Group
 from .report import COMPILED, ONE_KERNEL, Entry, Record, Report
 from .roles import (
@@ -119,6 +119,7 @@ class _Rewriter:
         tidying.bind_replaced(module.graph)
         tidying.name_updated_parts(module.graph)
         convolutions.prepare(module.graph)
+        masks.prepare(module.graph)
         self.operations = classify(module.graph)
         tidying.drop_unused(module.graph, self.operations)
         tidying.unite_storages(self.operations)

@@ -11,20 +11,19 @@ import inspect
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from ..graph.expr import Order
 from ..graph.tree import tensors_in
 from ..internals import dynamo, pytorch
-from ..internals.dynamo import set_value, value_of
+from ..internals.dynamo import value_of
 from ..kernel.launch import driver
-from .layouts import eager_orders
-from .roles import Operation, Role, adopted, classify, example, is_known, is_ordinary, name_of, storages_of
+from .layouts import COPIES_BY_LAYOUT, adder, eager_orders, put_back
+from .roles import Operation, Role, classify, example, is_known, is_ordinary, name_of, storages_of
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTION = inspect.signature(lambda input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: None)
@@ -34,7 +33,6 @@ _SEES_LAYOUT = re.compile(r".*stride.*|is_contiguous|storage_offset|view_as_(rea
 LEAST_TF32_CHANNELS = 64  # From this many on, cuDNN takes TF32 in either layout.
 # A kernel of ours transposes a weight 2.5 times as fast as PyTorch if it has this many taps, and values in all.
 LEAST_TAPS, LEAST_VALUES = 27, 2**21
-_COPIES_BY_LAYOUT = ("reshape", "reshape_as", "flatten", "contiguous")
 
 
 def prepare(graph: fx.Graph) -> None:
@@ -99,7 +97,7 @@ def _fixed_storages(operations: Mapping[fx.Node, Operation]) -> set[Any]:
     for storage, (first, *later) in holders.items():
         changes = [operations[node].updates for node in later]
         copies = [first, *(user for node in (first, *later) for user in node.users)]
-        if any(changes) and (not all(changes) or any(name_of(node) in _COPIES_BY_LAYOUT for node in copies)):
+        if any(changes) and (not all(changes) or any(name_of(node) in COPIES_BY_LAYOUT for node in copies)):
             fixed.add(storage)
     return fixed
 
@@ -131,14 +129,14 @@ class _ChannelsLast:
                 dynamo.compute_value(node)
             node.meta["takes_any_layout"] = True
             if is_fixed:
-                self._put_back(node, eager, order)
+                put_back(node, eager, order)
             else:
                 self.moved.add(node)
 
     def _convolve(self, node: fx.Node) -> fx.Node:
         given, result = _CONVOLUTION.bind(*node.args, **node.kwargs), value_of(node)
         given.apply_defaults()
-        named, add = given.arguments, self._adder(node)
+        named, add = given.arguments, adder(node)
         self._take_padding(node, named)
         with self.graph.inserting_before(node):
             named["input"] = add("contiguous", named["input"], memory_format=_FORMATS[result.ndim])
@@ -185,23 +183,3 @@ class _ChannelsLast:
             dynamo.compute_value(pad)
         else:
             named["input"] = given["input"]
-
-    def _put_back(self, node: fx.Node, eager: Tensor, order: Order) -> None:
-        users, add = list(node.users), self._adder(node)
-        method = "clone" if name_of(node) in _COPIES_BY_LAYOUT else "contiguous"
-        with self.graph.inserting_before(node.next):
-            is_plain = order == tuple(range(eager.ndim))
-            result = add(
-                method, node if is_plain else add("permute", node, order), memory_format=torch.contiguous_format
-            )
-            result = result if is_plain else add("permute", result, tuple(map(order.index, range(eager.ndim))))
-        for user in users:
-            user.replace_input_with(node, result)
-        set_value(result, eager)
-        result.meta["takes_any_layout"] = True  # It is spelled out, and the fake's may be wrong.
-
-    def _adder(self, origin: fx.Node) -> Callable[..., fx.Node]:
-        def add(method: str, *args: Any, **kwargs: Any) -> fx.Node:
-            return adopted(self.graph.call_method(method, args, kwargs), origin)
-
-        return add

@@ -1,4 +1,4 @@
-"""How eager PyTorch lays out each tensor of a captured graph.
+"""How eager PyTorch lays out each tensor of a captured graph, and putting a tensor back into that layout.
 
 Its choice can turn on the device, and on the stride of an axis of size 1. Fake tensors don't always get that right. So
 each operation that has no effect is run by itself, on zeros of this call's sizes.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +19,11 @@ from ..graph.expr import Order
 from ..graph.strides import memory_order
 from ..graph.tree import map_leaves, tensors_in
 from ..internals import pytorch
-from ..internals.dynamo import value_of
+from ..internals.dynamo import set_value, value_of
 from ..tracing.arguments import example_value
-from .roles import Operation, Role, example, is_known, is_ordinary
+from .roles import Operation, Role, adopted, example, is_known, is_ordinary, name_of
+
+COPIES_BY_LAYOUT = ("reshape", "reshape_as", "flatten", "contiguous")
 
 
 def eager_orders(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Order]:
@@ -43,6 +45,25 @@ def eager_orders(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Order
             is_alike = found[node] == map_leaves(_outline, value_of(first))
             found[node] = answers[key] or found[first if is_alike else node]
     return {node: memory_order(x.shape, x.strides) for node, x in found.items() if isinstance(x, _Outline)}
+
+
+def put_back(node: fx.Node, eager: Tensor, order: Order) -> None:
+    """From now on, the node's users read a copy that lies in memory as `eager` does, in this `order`."""
+    users, add = list(node.users), adder(node)
+    method = "clone" if name_of(node) in COPIES_BY_LAYOUT else "contiguous"
+    with node.graph.inserting_before(node.next):
+        is_plain = order == tuple(range(eager.ndim))
+        result = add(method, node if is_plain else add("permute", node, order), memory_format=torch.contiguous_format)
+        result = result if is_plain else add("permute", result, tuple(map(order.index, range(eager.ndim))))
+    for user in users:
+        user.replace_input_with(node, result)
+    set_value(result, eager)
+    result.meta["takes_any_layout"] = True  # It is spelled out, and the fake's may be wrong.
+
+
+def adder(origin: fx.Node) -> Callable[..., fx.Node]:
+    """A function that adds the call of a method to the graph, at the place in the model of `origin`."""
+    return lambda method, *args, **kwargs: adopted(origin.graph.call_method(method, args, kwargs), origin)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 import fusechain as fc
 
@@ -76,10 +77,10 @@ def check(name: str, device: str, announce: Callable[[str], None] = lambda step:
             before = report.fused
             ours = _step(patched, inputs)
             fused = sum(entry.launches * runs for entry, runs in (report.fused - before).items())
-            with _counting(model, patched) as census:
+            with _counting(model, patched) as census, _Rounding() as rounding:
                 theirs = _step(model, inputs)
             outcome.shares.append(min(fused / max(census.launches.total(), 1), 1))
-            outcome.fault = outcome.fault or _difference(ours, theirs)
+            outcome.fault = outcome.fault or _difference(ours, theirs, max(TOLERANCE, rounding.error))
     except Exception as error:
         outcome.fault = reason(error)
     outcome.unfused_blocks, outcome.report = sorted(report.unfused_blocks), str(report)
@@ -108,7 +109,8 @@ def _build(name: str, device: str) -> tuple[nn.Module, list[dict[str, Any]]]:
                 calls = [
                     map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, form(*size)) for size in SIZES
                 ]
-                if all(x.isfinite().all() for inputs in calls for x in _step(model, inputs).values()):
+                tried = copy.deepcopy(model)  # Some keep a state from their last call.
+                if all(x.isfinite().all() for inputs in calls for x in _step(tried, inputs).values()):
                     return model, calls
                 errors.append(ValueError("its results aren't finite"))
             except Exception as error:
@@ -138,13 +140,25 @@ def _counting(model: nn.Module, patched: nn.Module) -> Any:
         yield census
 
 
-def _difference(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> str:
+class _Rounding(TorchFunctionMode):
+    """Where a model casts a value to 16 bits, eager PyTorch rounds its gradient too, and a chain doesn't."""
+
+    error = 0.0  # The largest such rounding.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.requires_grad:
+            self.error = max(self.error, torch.finfo(result.dtype).eps / 2)
+        return result
+
+
+def _difference(ours: dict[str, Tensor], theirs: dict[str, Tensor], tolerance: float) -> str:
     """Some gradients are nothing but rounding, such as that of the keys' bias, so the largest one counts too."""
     if ours.keys() != theirs.keys():
         return f"only one of the models has {min(ours.keys() ^ theirs.keys())}"
     largest = max(x.norm().item() for x in theirs.values())
     for key, expected in theirs.items():
-        if not (error := (ours[key] - expected).norm().item()) <= TOLERANCE * (expected.norm() + largest / 1000):
+        if not (error := (ours[key] - expected).norm().item()) <= tolerance * (expected.norm() + largest / 1000):
             return f"wrong: {key} is off by {error / expected.norm():.1e}"
     return ""
 

@@ -14,7 +14,7 @@ from ...graph.nodes import Node
 from ..layout import Layout
 from ..lower import hazards
 from ..lower.sections import Section
-from ..lower.values import Axis
+from ..lower.values import Axis, Computed
 from ..products import LEAST_SIDE
 from ..target import Target
 from . import loads
@@ -182,7 +182,10 @@ def _step_along(axis: Axis, most: int) -> int:
 def _spread(tile: Footprint, budget: int) -> Footprint:
     """Divide each axis that nothing reduces among programs, until one moves at most `budget` bytes."""
     limits, section = tile.limits, tile.section
-    for axis in tile.axes:
+    # A costly table, such as of relative positions, is computed once for all the heads in a tile. So those go last.
+    tables = [x.axes for x in section.values if isinstance(x, Computed) and x.step.is_costly]
+    tables = [axes for axes in tables if len(axes.intersection(tile.axes)) > 1]
+    for axis in sorted(tile.axes, key=lambda axis: any(axis not in axes for axes in tables)):
         whole = tile.tiling.blocks[axis]
         are_heads = whole != axis.extent and whole <= limits.most_heads and axis.rank > 0
         if are_heads and tile.moved(tile.streams) <= limits.heads_excess * budget:
