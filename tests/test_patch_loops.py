@@ -73,7 +73,7 @@ def test_gradients_pass_through_the_joined_chains():
     assert joins(report) == 2 and fc.verify(patched, x)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt_oss"])
 @torch.no_grad()
 def test_a_language_models_blocks_are_joined(kind):
     (model, patched, report), ids = twins(kind), tokens()
@@ -193,6 +193,36 @@ def test_a_state_that_the_loop_keeps_doesnt_depend_on_later_blocks():
         parameter.register_hook(lambda gradient: gradient * 1)
     close(gradients(patched, x), gradients(model, x))
     assert report.fused
+
+
+class ChangesItsArgument(Layer):
+    def forward(self, x):
+        return super().forward(x.mul_(2).add_(1))
+
+
+class ChangesItsResult(Layer):
+    def forward(self, x):
+        y = super().forward(x)
+        y.view(-1)[::2].index_fill_(0, torch.arange(9, device=x.device), 3)
+        return y
+
+
+class ChangesItsWeight(Layer):
+    def forward(self, x):
+        y = self.linear(x * x.square().mean(-1, keepdim=True).rsqrt() * self.weight)
+        self.weight.neg_()
+        return x + y
+
+
+@pytest.mark.parametrize(("kind", "count"), [(ChangesItsArgument, 0), (ChangesItsResult, 0), (ChangesItsWeight, 2)])
+def test_blocks_that_change_a_tensor_in_place(kind, count):
+    model, x = nn.Sequential(*(kind() for _ in range(3))).to(DEVICE), rows()
+    for layer in model:
+        layer.weight = model[0].weight
+    report = fc.patch(patched := copy.deepcopy(model))
+    with torch.inference_mode():
+        close(patched(x.clone()), model(x.clone()))
+    assert joins(report) == count and report.fused
 
 
 def stops_early(self, x):

@@ -174,7 +174,7 @@ class _Rewriter:
 
     def _with_handover(self) -> dict[Group, tuple[Callable[..., Any], list[Source]]]:
         """For a block's first and last groups, what to call instead, and whose arguments that takes."""
-        ends = cutting.ends_of(self.operations, self.groups)
+        ends = cutting.ends_of(self.operations, self.when, self.groups)
         if not ends or ends.first not in self.fused or self.refused.get(ends.last, ONE_KERNEL) != ONE_KERNEL:
             return {}
         sources = {group: Source(group, self.operations, self.visible) for group in ends}

@@ -160,11 +160,13 @@ def _tuples(node: fx.Node) -> list[fx.Node]:
     return [other for other in node.all_input_nodes if isinstance(value_of(other), tuple | list)]
 
 
-def ends_of(operations: Mapping[fx.Node, Operation], found: list[Group]) -> Ends | None:
-    *others, output = (node for node, operation in operations.items() if operation.role is Role.BARRIER)
-    if others or len(found) < 2:
+def ends_of(operations: Mapping[fx.Node, Operation], when: Mapping[fx.Node, Slot], found: list[Group]) -> Ends | None:
+    *barriers, output = (node for node, operation in operations.items() if operation.role is Role.BARRIER)
+    if len(found) < 2:
         return None
     first, last = found[0], found[-1]
+    if not all(when[first.rows[0]] < when[barrier] < when[last.rows[0]] for barrier in barriers):
+        return None
     tensors = [node for node in first.inputs if tensors_in(value_of(node))]
     weights = {node for node in tensors if isinstance(value_of(node), nn.Parameter)}
     streams = [node for node in tensors if node not in weights]
