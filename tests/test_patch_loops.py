@@ -67,10 +67,16 @@ def test_a_blocks_last_add_joins_the_next_norm_from_the_first_call_on(kernels, m
     assert report.launches_after == 4 * 3 and report.launches_before == 7 * 9
 
 
-def test_gradients_pass_through_the_joined_chains():
+def test_with_gradients_the_blocks_stay_apart():
     (model, patched, report), x = stacks(), rows()
     close(gradients(patched, x), gradients(model, x))
-    assert joins(report) == 2 and fc.verify(patched, x)
+    assert report.fused.total() == 3 and not joins(report)
+
+
+@torch.no_grad()
+def test_verify_compares_the_joined_chain():
+    found = fc.verify(stacks()[1], rows())
+    assert found and any("into the next block" in difference.name for difference in found.differences)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt_oss"])
@@ -179,22 +185,6 @@ def test_a_layer_that_works_in_place_between_two_blocks_is_seen():
             each.insert(1, nn.ReLU(inplace=True))
 
 
-def keeps_a_state(self, x):
-    for n, layer in enumerate(self.layers):
-        x = layer(x)
-        if n == 0:
-            first = x
-    return first
-
-
-def test_a_state_that_the_loop_keeps_doesnt_depend_on_later_blocks():
-    (model, patched, report), x = stacks(keeps_a_state), rows()
-    for parameter in patched.parameters():
-        parameter.register_hook(lambda gradient: gradient * 1)
-    close(gradients(patched, x), gradients(model, x))
-    assert report.fused
-
-
 class ChangesItsArgument(Layer):
     def forward(self, x):
         return super().forward(x.mul_(2).add_(1))
@@ -223,18 +213,6 @@ def test_blocks_that_change_a_tensor_in_place(kind, count):
     with torch.inference_mode():
         close(patched(x.clone()), model(x.clone()))
     assert joins(report) == count and report.fused
-
-
-def stops_early(self, x):
-    for layer in self.layers[:2]:
-        x = layer(x)
-    return x.mul_(2)
-
-
-def test_the_result_of_a_loop_that_stops_early_may_be_changed_in_place():
-    (model, patched, report), x = stacks(stops_early), rows()
-    close(gradients(patched, x), gradients(model, x))
-    assert joins(report) == 1
 
 
 def doubles_data(module, args):
@@ -276,16 +254,6 @@ def test_a_change_to_the_next_block_takes_effect(change):
     for each in (model, patched):
         change(each)
     close(patched(x), model(x))
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_around_the_whole_loop(reentrant):
-    (model, patched, report), x, found = stacks(), rows().requires_grad_(), []
-    for each in (patched, model):
-        checkpoint(each, x, use_reentrant=reentrant).square().sum().backward()
-        found.append([layer.weight.grad for layer in each.layers])
-    close(*found)
-    assert report.fused.total() >= 5
 
 
 @torch.no_grad()
@@ -332,11 +300,13 @@ def test_large_arithmetic_after_the_loop_is_fused(small_is_large):
     (model, patched, report), x = stacks(modulates), rows()
     close(gradients(patched, x), gradients(model, x))
     close(patched(x, 3.0, is_pair=True), model(x, 3.0, is_pair=True))
-    assert tails(report) == 2 and joins(report) == 4, report
+    assert tails(report) == 2, report
     close(patched(x[:1, :1]), model(x[:1, :1]))
     with fc.unfused():
         close(patched(x), model(x))
-    assert tails(report) == 2
+    with torch.no_grad():
+        close(patched(x), model(x))
+    assert tails(report) == 3 and joins(report) == 2
 
 
 @torch.no_grad()

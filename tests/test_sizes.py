@@ -120,3 +120,11 @@ def test_tiled_scales_go_to_the_callers_buffer(format):
     buffers.scale.view(torch.uint8).fill_(1)
     assert fc.quantize(x, format, out=buffers).scale is buffers.scale
     assert_same(buffers, eager(fc.quantize, x, format))
+
+
+@pytest.mark.parametrize("width", [3, 35, 333])
+@pytest.mark.parametrize("gap", [0, 5])
+def test_narrow_odd_rows_run_as_one_flat_row(kernels, width, gap):
+    x, table = randn(41, width + gap)[:, :width], randn(width)
+    check(fc.fuse(lambda x, table: (x + table).relu() * x), x, table, exact=True)
+    assert not any(tiling.blocks for tiling in kernels[0].tilings.values())

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
 from ..internals import pytorch
@@ -88,8 +89,8 @@ def looping(module: nn.Module, links: Links) -> Iterator[None]:
 def run_block(block: nn.Module, frame: Any, run: Callable[[], Any]) -> Any:
     """For a block that has no hook. `frame` is that of its `Module.__call__`."""
     loop = _loop.get()
-    # A checkpoint, which hooks the saved tensors, must run the same chains again, and may do so for one block alone.
-    if loop is None or loop.forward or "forward" in vars(block) or pytorch.saved_tensor_hooks(False):
+    # With gradients, one more autograd node would cost the host more time than the join saves the GPU.
+    if loop is None or loop.forward or "forward" in vars(block) or torch.is_grad_enabled():
         return run()
     while frame.f_globals.get("__name__") in _CALLERS:
         frame = frame.f_back

@@ -100,7 +100,7 @@ class Gradients:
             usual = {} if is_plain else dict(self.usual_layouts())
             backward = self.backward(tuple(zip(arrived, map(_order, tensors) if is_plain else map(usual.get, arrived))))
             # A checkpoint hands each saved tensor out only once, so a tap leaves them for the nodes after it.
-            saved = first.unpacked or (first.saved_tensors if backward.reads else ())
+            saved = first.unpacked or first.saved_tensors
             first.unpacked = [x.detach() for x in saved] if first.is_packed and ctx is not first else None
             if backward.chain.outputs:
                 run = backward.run if is_plain else self._whole.dispatched(backward.chain)

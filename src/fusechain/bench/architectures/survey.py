@@ -1,4 +1,4 @@
-"""Each architecture is called at three sizes, forward and backward, with and without `patch`."""
+"""Each architecture is called at three sizes, forward and backward, and once in inference, with and without `patch`."""
 
 from __future__ import annotations
 
@@ -80,7 +80,11 @@ def check(name: str, device: str, announce: Callable[[str], None] = lambda step:
             with _counting(model, patched) as census, _Rounding() as rounding:
                 theirs = _step(model, inputs)
             outcome.shares.append(min(fused / max(census.launches.total(), 1), 1))
-            outcome.fault = outcome.fault or _difference(ours, theirs, max(TOLERANCE, rounding.error))
+            tolerance = max(TOLERANCE, rounding.error)
+            outcome.fault = outcome.fault or _difference(ours, theirs, tolerance)
+        with torch.no_grad():  # Some chains are joined only in inference.
+            ours, theirs = (_step(each, calls[0]) for each in (patched, model))
+        outcome.fault = outcome.fault or _difference(ours, theirs, tolerance)
     except Exception as error:
         outcome.fault = reason(error)
     outcome.unfused_blocks, outcome.report = sorted(report.unfused_blocks), str(report)
@@ -122,7 +126,8 @@ def _step(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
     model.zero_grad()
     torch.manual_seed(1)
     result = tensors_in(model(**copy.deepcopy(inputs)))[0]
-    result.backward(torch.randn(result.shape, device=result.device))
+    if torch.is_grad_enabled():
+        result.backward(torch.randn(result.shape, device=result.device))
     gradients = {f"the gradient of {key}": x.grad for key, x in model.named_parameters() if x.grad is not None}
     return {"the result": result.detach(), **gradients}
 

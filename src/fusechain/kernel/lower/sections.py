@@ -145,7 +145,7 @@ def _flat_columns(writes: Sequence[Write], layouts: Mapping[Node, Layout]) -> Ax
     is_plain &= all(x.axes <= {columns} for x in addresses if x not in whole)
     # In place, a row could be read at other columns, which another program would then have changed.
     is_plain &= all(x is y.address for x in addresses for y in writes if x.buffer is y.address.buffer)
-    is_unaligned = any(layouts[x.buffer].alignment < 4 * x.dtype.itemsize for x in whole)
+    is_unaligned = any(layouts[x.address.buffer].alignment < 4 * x.address.dtype.itemsize for x in writes)
     is_narrow = columns.length < FLAT_WIDTH and columns.length.bit_count() > 1
     is_row = not any(is_image(x.buffer) for x in addresses)
     return columns if is_pointwise and is_plain and is_unaligned and is_narrow and is_row else None

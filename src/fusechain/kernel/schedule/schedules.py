@@ -280,7 +280,7 @@ def _with_more_rows(tile: Footprint) -> Footprint:
     ):
         rows *= 2  # A plain sum across rows, as for a group norm, then leaves fewer partial sums.
     if len(tile.section.merged(tile.section.rows)) > 1:
-        rows = min(rows, limits.divided_rows * threads)
+        rows = min(rows, (limits.divided_rows if tile.axes else limits.flat_elements) * threads)
     # Wrapping costs a sum across rows more at its end, when the threads add up their totals.
     if tile.section.sums_rows:
         wraps = bool(tile.section.folds) and tile.vector < 8 and tile.width <= limits.threads

@@ -38,6 +38,7 @@ class Thresholds:
 
     # Narrow rows that share a program.
     divided_rows: int = 4  # For each thread, if a row's place takes a division. With 64, compiling takes minutes.
+    flat_elements: int = 8  # The same where a row is one element, as in a flat row: 89% against 56% with 4.
     least_run: int = 32  # Of neighbours that a row's threads take together. Shorter runs are slow to load.
     summing_thread_bytes: int = 192  # More rows hide the waits of a wide sum across rows: 87% against 84%.
     summing_fullness: float = 0.8  # A tile with more padding than this gets no more rows: 87% against 74%.
