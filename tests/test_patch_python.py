@@ -395,3 +395,12 @@ def test_a_default_device_costs_no_chain(kernels):
     with torch.device(DEVICE):
         close(model(x := rows()), residual(model, x))
     assert report.fused.total() == len(kernels) == 1
+
+
+def test_an_installed_library_isnt_told_that_it_is_being_exported():
+    from transformers.utils.import_utils import is_torchdynamo_exporting
+
+    model, x = Block(lambda self, x: residual(self, x) * (2 if is_torchdynamo_exporting() else 3)), rows()
+    report = fc.patch(patched := copy.deepcopy(model))
+    close(patched(x), model(x))
+    assert report.fused

@@ -386,7 +386,9 @@ def _tracing_states() -> Mapping[Callable[[], Any], Any]:
 
     An installed library is told the truth: it asks in order to do the same thing in a way that Dynamo can follow.
     """
-    states, asker = _dynamo.tracing_states(), _dynamo.Translator.current_tx().output.current_tx
+    # Older releases claim to be exporting too, and transformers then passes over kernels such as FLA's.
+    states = {**_dynamo.tracing_states(), torch.compiler.is_exporting: False}
+    asker = _dynamo.Translator.current_tx().output.current_tx
     is_ours = asker.f_globals.get("__name__", "").partition(".")[0] in ("torch", "fusechain")
     if is_ours or re.search(r"(site|dist)-packages", asker.f_code.co_filename):
         return states
