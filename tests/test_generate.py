@@ -17,7 +17,7 @@ from models import DECODER, language_model, ready
 from support import BF16, DEVICE, FP16, FP32, eager, needs_gpu, randn
 
 import fusechain as fc
-from fusechain.patching.replay import caches, graphs, loop, steps, steps_of
+from fusechain.patching.replay import caches, graphs, loop, recording, steps, steps_of
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -334,6 +334,36 @@ def test_running_out_of_memory_in_a_capture(monkeypatch):
         same(model, report, inputs, replays=0)
     assert "no memory" in str(report)
     same(model, report, inputs)
+
+
+def test_a_recording_that_runs_out_of_memory_frees_it_for_the_ordinary_path(monkeypatch):
+    (model, report), buffers = patched(), []
+
+    def failing(graph):
+        buffers.append(weakref.ref(steps_of(model)._memory.untyped_storage()))
+        gc.collect()  # What survives is old, and only another full collection would free it.
+        raise torch.OutOfMemoryError
+
+    def is_freed(ids, scores):
+        assert ids.shape[1] <= 6 or buffers[0]() is None
+        return torch.zeros(len(ids), dtype=torch.bool, device=DEVICE)
+
+    monkeypatch.setattr(steps.attention, "replace_attention", failing)
+    same(model, report, prompt(), replays=0, stopping_criteria=[is_freed])
+
+
+def test_a_recording_keeps_only_one_layers_repeated_keys(monkeypatch):
+    (model, report), storages, replace = patched(num_hidden_layers=3), [], steps.attention.replace_attention
+
+    def counting(graph):
+        calls = graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention)
+        storages.extend(x.meta["example_value"].untyped_storage() for call in calls for x in call.args[1:3])
+        replace(graph)
+
+    monkeypatch.setattr(recording, "LARGE_BYTES", 4096)
+    monkeypatch.setattr(steps.attention, "replace_attention", counting)
+    same(model, report, prompt())
+    assert len(storages) == 6 and len(set(storages)) == 1
 
 
 def test_a_second_thread_takes_the_ordinary_path_meanwhile():

@@ -20,12 +20,13 @@ from ...tracing.arguments import PLAIN
 from ...tracing.frames import user_frame
 from .. import quantized
 from ..report import place
-from ..roles import has_few_rows, is_known, linear_operands
+from ..roles import has_few_rows, is_known, is_ordinary, linear_operands
 from .snapshot import Snapshot
 
 # What a step may ask of a tensor. Any other answer that isn't a tensor could depend on its values or its address.
 _QUESTIONS = {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "result_type", "__len__"}
 _QUESTIONS |= {"__get__", "__hash__", "is_contiguous", "is_floating_point", "is_complex", "is_inference", "get_device"}
+LARGE_BYTES = 2**24
 _FIXED = {"torch", "fusechain", *sys.stdlib_module_names}  # Nobody changes what these packages' own functions read.
 
 
@@ -75,6 +76,7 @@ class _Recorder(TorchFunctionMode):
         self._nodes: dict[int, fx.Node] = {}
         self._layers = quantized.Layers()
         self._kept: set[Any] = set()  # The memory of the model's own tensors.
+        self._large: dict[Any, Tensor] = {}  # The first large result of each kind.
         self._written: set[Any] = set()
         self._operators: int | None = None  # How many the running call has dispatched so far. None between calls.
 
@@ -184,5 +186,18 @@ class _Recorder(TorchFunctionMode):
             node = self.graph.call_function(func, operands, options)
         frame = user_frame()
         node.meta["stack_trace"] = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}'
-        self._bind(node, result)
+        self._bind(node, result := self._in_shared_memory(result, tensors))
         return result
+
+    def _in_shared_memory(self, result: Any, operands: list[Tensor]) -> Any:
+        """The graph keeps every result, and the layers' repeated keys alone can be several times the whole cache.
+
+        Nothing depends on the values of a recording, so large new results of one kind can be the same memory.
+        """
+        if type(result) is not Tensor or not (result.is_floating_point() and is_ordinary(result)):
+            return result
+        held = [x.untyped_storage() for x in operands if is_ordinary(x)]
+        if result.nbytes < LARGE_BYTES or result.untyped_storage() in held:
+            return result
+        first = self._large.setdefault((result.shape, result.stride(), result.dtype), result)
+        return result if first.untyped_storage() in held else first.detach()

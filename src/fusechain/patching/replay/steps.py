@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import threading
 from collections.abc import Callable
@@ -131,10 +132,12 @@ class Steps:
                     found = self._make(model, inputs, cache, capacity)
             except torch.OutOfMemoryError:
                 self.release()
-                raise NotReplayableError("there was no memory for its cache or its graph") from None
             except Exception as error:  # If the call is at fault, the ordinary path raises the error that users know.
                 found = str(error) if isinstance(error, NotReplayableError) else f"recording its step raised {error!r}"
                 self._failures += 1
+        if found is None:
+            gc.collect()  # The ordinary path needs the memory, and a recorded graph's nodes refer to each other.
+            raise NotReplayableError("there was no memory for its cache or its graph")
         self._steps = dict([*self._steps.items(), (key, found)][-GRAPHS:])
         if isinstance(found, str):
             raise NotReplayableError(found)
