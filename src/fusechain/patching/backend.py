@@ -150,12 +150,13 @@ class _Rewriter:
     def _choose(self, groups: list[Group]) -> None:
         self.fused, self.refused, self.groups = {}, {}, groups
         sources = {group: Source(group, self.operations, self.visible) for group in groups}
-        starts = Counter(start for start, _ in {(_start(group), self._key(x)) for group, x in sources.items()})
+        keys = {group: self._key(source) for group, source in sources.items()}
+        starts = Counter(start for start, _ in {(_start(group), key) for group, key in keys.items()})
         for group, source in sources.items():
             reason = self._objection(group)
             if starts[_start(group)] > UNROLLED:
                 reason = "it is in a loop whose sizes change, so each iteration would need a kernel"
-            if isinstance(found := reason or self._subgraph(group, source), str):
+            if isinstance(found := reason or self._subgraph(group, source, keys[group]), str):
                 self.refused[group] = found
             else:
                 self.fused[group] = source, found
@@ -163,8 +164,8 @@ class _Rewriter:
     def _key(self, source: Source) -> Any:
         return source.text, repr([source.arguments(self._describe), source.private])
 
-    def _subgraph(self, group: Group, source: Source) -> Subgraph | str:
-        if (key := self._key(source)) not in self._subgraphs:
+    def _subgraph(self, group: Group, source: Source, key: Any) -> Subgraph | str:
+        if key not in self._subgraphs:
             self._subgraphs[key] = subgraph = Subgraph(source, self.record)
             try:
                 subgraph.dry_run(source, group, self.tokens)
@@ -178,7 +179,8 @@ class _Rewriter:
         if not ends or ends.first not in self.fused or self.refused.get(ends.last, ONE_KERNEL) != ONE_KERNEL:
             return {}
         sources = {group: Source(group, self.operations, self.visible) for group in ends}
-        if isinstance(joined := self._subgraph(ends.joined, sources[ends.joined]), str):
+        joined = self._subgraph(ends.joined, sources[ends.joined], self._key(sources[ends.joined]))
+        if isinstance(joined, str):
             return {}
         calls = [self.fused[x][1].call if x in self.fused else sources[x].function() for x in (ends.first, ends.last)]
         *entries, both = (self._entry(group.rows, self.refused.get(group, "")) for group in ends)

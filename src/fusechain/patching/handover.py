@@ -14,7 +14,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-import torch
 from torch import Tensor, nn
 
 from ..internals import pytorch
@@ -87,10 +86,9 @@ def looping(module: nn.Module, links: Links) -> Iterator[None]:
 
 
 def run_block(block: nn.Module, frame: Any, run: Callable[[], Any]) -> Any:
-    """For a block that has no hook. `frame` is that of its `Module.__call__`."""
+    """For a block that has no hook, while gradients are off. `frame` is that of its `Module.__call__`."""
     loop = _loop.get()
-    # With gradients, one more autograd node would cost the host more time than the join saves the GPU.
-    if loop is None or loop.forward or "forward" in vars(block) or torch.is_grad_enabled():
+    if loop is None or loop.forward or "forward" in vars(block):
         return run()
     while frame.f_globals.get("__name__") in _CALLERS:
         frame = frame.f_back

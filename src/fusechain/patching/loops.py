@@ -68,10 +68,8 @@ def list_called_at(code: types.CodeType, line: int) -> str | None:
     loop, *inner = [x for x in loops if x.body[0].lineno <= line <= x.body[-1].end_lineno] or [None]
     if inner or not isinstance(loop, ast.For) or len(_nodes(loop.body, ast.Call | ast.NamedExpr)) != 1:
         return None
-    text = (
-        f"{ast.unparse(loop.target).strip('()')} in {ast.unparse(loop.iter)}: {'; '.join(map(ast.unparse, loop.body))}"
-    )
-    found = _PLAIN_LOOP.fullmatch(text) if len(loop.body) == 1 else None
+    header = f"{ast.unparse(loop.target).strip('()')} in {ast.unparse(loop.iter)}"
+    found = _PLAIN_LOOP.fullmatch(f"{header}: {ast.unparse(loop.body[0])}") if len(loop.body) == 1 else None
     return found["list"] or "" if found else None
 
 

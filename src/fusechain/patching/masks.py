@@ -18,12 +18,14 @@ from ..kernel.launch import driver
 from .layouts import adder, put_back
 from .roles import example, is_ordinary
 
-_ATTENTION = inspect.signature(lambda query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **rest: None)
+ATTENTION = inspect.signature(
+    lambda query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, **rest: None
+)
 
 
 def prepare(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        given, result = _ATTENTION.bind(*node.args, **node.kwargs), value_of(node)
+        given, result = ATTENTION.bind(*node.args, **node.kwargs), value_of(node)
         mask = given.arguments.get("attn_mask")
         # Another kernel would draw other random numbers, and in fp32 or in a backward it would be less exact.
         is_plain = is_ordinary(result) and result.itemsize == 2 and not result.requires_grad

@@ -166,7 +166,9 @@ class _Call:
         owner = self.owner
         if not owner.losses.returns_logits and module is owner.root() and kwargs.get("labels") is not None:
             return owner.losses.without_logits(lambda: self._run(module, args, kwargs))
-        if self.part is Part.MAIN and not any(pytorch.hook_tables(module)) and not any(self._hooks):
+        # With gradients, one more autograd node would cost the host more time than a join saves the GPU.
+        may_join = self.part is Part.MAIN and not torch.is_grad_enabled()
+        if may_join and not any(pytorch.hook_tables(module)) and not any(self._hooks):
             return handover.run_block(module, sys._getframe(1), lambda: self._run(module, args, kwargs))
         return self._run(module, args, kwargs)
 

@@ -9,14 +9,13 @@ from torch import fx
 
 from ...internals.dynamo import value_of
 from ...runtime import attention
-
-_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+from ..masks import ATTENTION
 
 
 def replace_attention(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        given: dict[str, Any] = {**dict(zip(_PARAMETERS, node.args)), **node.kwargs}
-        query, *cached, mask = (given.get(name) for name in _PARAMETERS[:4])
+        given = ATTENTION.bind(*node.args, **node.kwargs).arguments
+        query, *cached, mask = map(given.get, ("query", "key", "value", "attn_mask"))
         shared = [_unrepeated(each) for each in cached]
         operands: tuple[Any, ...] = (query, *(shared if all(shared) else cached), mask)
         q, k, v, bias = (value_of(each) if each else each for each in operands)
