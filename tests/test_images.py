@@ -87,14 +87,52 @@ def test_a_groups_variance_is_stable(is_last):
     assert fc.group_norm(x * 0 + 1234.5, 2).count_nonzero() == 0
 
 
-@pytest.mark.parametrize("places", [[(0, 0)], [(7, 7), (21, 35)], [(32, 160), (96, 64)]])
-def test_outliers_cost_a_variance_no_digits_wherever_they_lie(places):
-    """The pivot is taken from the first pixel, and from every 14th from the 7th on."""
-    x = image(1, 2, 224, 224, is_last=True)
-    for row, column in places:
-        x[..., row, column] = 1.2345e6
+OUTLIERS = {
+    "the first": (0, 0),
+    "a lattice": (slice(7, None, 14), slice(7, None, 14)),
+    "the top row": (0, slice(None)),
+    "none": (slice(0), slice(0)),
+}
+
+
+@pytest.mark.parametrize("places", OUTLIERS)
+@pytest.mark.parametrize("is_last", [False, True])
+def test_outliers_cost_a_variance_no_digits_wherever_they_lie(places, is_last):
+    x = image(1, 2, 224, 224, is_last=is_last)
+    x[:, 1] = 0.3
+    x[..., OUTLIERS[places][0], OUTLIERS[places][1]] = 1.2345e6
     found = fc.fuse(lambda x: x.var((2, 3)))(x)
-    torch.testing.assert_close(found, x.double().var((2, 3)).float(), rtol=2e-6, atol=0)
+    torch.testing.assert_close(found, x.double().var((2, 3)).float(), rtol=1e-6, atol=1e-25)
+
+
+VARIANCES = {
+    "of all": lambda x: x.var(),
+    "of rows and heads": lambda x: x.unflatten(1, (3, -1)).std((0, 1)),
+    "of pieces": lambda x: torch.cat([x, x[:, :4] * 2], 1).var(),
+    "after a norm": lambda x: F.layer_norm(x, x.shape[1:]).var(0),
+    "of a variance": lambda x: ((x - x.mean(0)) / x.std(0) * x).var(0),
+    "in place": lambda x: (y := x * 1).mul_(y.var(0)),
+}
+
+
+@pytest.mark.parametrize("name", VARIANCES)
+def test_variances_across_rows(name):
+    x = (randn(70, 24, dtype=torch.float32) + 5).requires_grad_(name != "in place")
+    found, expected = fc.fuse(VARIANCES[name])(x), VARIANCES[name](x)
+    torch.testing.assert_close(found, expected)
+    if x.requires_grad:
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (found, expected)))
+
+
+def test_a_variance_across_rows_is_of_the_values_before_a_change():
+    @fc.fuse
+    def spread_and_clear(x):
+        spread = x.var(0)
+        x.fill_(1e6)
+        return spread
+
+    x = randn(70, 24, dtype=torch.float32)
+    torch.testing.assert_close(x.var(0), spread_and_clear(x))
 
 
 def test_a_sum_across_the_frames_of_an_upsampled_video():

@@ -17,9 +17,10 @@ import torch
 from ..graph import expr
 from ..graph.chain import Chain, Store, after_row_sums, base, rewrite, sums_rows, topological
 from ..graph.expr import Expr, Shape
-from ..graph.nodes import Buffer, Detach, Expand, Fold, Gather, Node, Product, Reduction, State, buffer, fold, reshape
+from ..graph.nodes import Buffer, Fold, Node, Product, Reduction, State, buffer, fold, reshape
 from ..steps.arithmetic import add
 from ..steps.casts import cast
+from ..steps.moments import is_moment
 from ..steps.quantization import as_saturation
 from ..steps.reductions import is_sum
 from ..steps.registry import with_size
@@ -110,14 +111,24 @@ class Partition:
             if (len(state) > 1 or (self._has_long_state and is_sum(node))) and self._is_long(node):
                 state = self._combined_in_parts(node, state)
             found = reducer.finish(*reducer.combined(state, node.axes))
-            self._results[key] = [self._summed_early(x) if is_early and _crosses_rows(x) else x for x in found]
+            self._results[key] = self._summed_early(found, node.operands) if is_early else found
         result = self._results[key][node.result]
         return replace(result, label=node.label) if node.label and isinstance(result, Fold) else result
 
-    def _summed_early(self, node: Fold) -> Node:
-        store, total = self._partial_sum(node, [axis for axis in _row_axes(node.operands[0]) if axis in node.axes])
-        self._store_early([store], [base(store.target)])
-        return total
+    def _summed_early(self, results: State, operands: Sequence[Node]) -> State:
+        """A reduction's results, from partial sums across rows that an earlier launch stores."""
+
+        def summed(old: Node, node: Node) -> Node:
+            if old in before or not _crosses_rows(node):
+                return node
+            looped = [axis for axis in _row_axes(node.operands[0]) if axis in node.axes]
+            store, total = self._partial_sum(node, looped, splits)
+            self._store_early([store], [base(store.target)])
+            return total
+
+        before, splits = set(topological(operands)), self._new_splits()  # Equally many, for one loop to add up.
+        new = rewrite(topological(results), summed)
+        return [new[x] for x in results]
 
     def _after_their_rows(self, stores: list[Store]) -> list[Store]:
         """Where each row comes down to a few values, as in a loss, an earlier launch stores those.
@@ -145,11 +156,15 @@ class Partition:
     def _is_unfinished(self, node: Node) -> TypeGuard[Fold]:
         return _crosses_rows(node) and node.operands[0] not in self._partials
 
-    def _partial_sum(self, node: Fold, looped: Sequence[int]) -> tuple[Store, Node]:
+    def _new_splits(self) -> Expr:
+        """A symbol for a number of partial sums, which the tiling settles."""
+        return Expr("splits", (len(self._partials),))
+
+    def _partial_sum(self, node: Fold, looped: Sequence[int], splits: Expr) -> tuple[Store, Node]:
         """The store of each program's sum over the axes `looped`, and the value that adds those up."""
         source = fold(add, node.operands[0], [a for a in node.axes if a not in _row_axes(node.operands[0])])
         kept = tuple(1 if axis in looped else size for axis, size in enumerate(source.shape))
-        partial = self._buffer("partial_sums", (Expr("splits", (len(self._partials),)) if looped else 1, *kept), node)
+        partial = self._buffer("partial_sums", (splits if looped else 1, *kept), node)
         self._partials.append(partial)
         value = PartialSum((source,), partial.shape, node.dtype, tuple(looped))
         total = reshape(fold(add, partial, [0, *(axis + 1 for axis in node.axes)]), node.shape)
@@ -208,9 +223,8 @@ class Partition:
             # Sums over the same rows share one pass, which loops over the axes that all of them remove.
             peers = [(other.axes, _row_axes(other.operands[0])) for other in sums if rows(other) == rows(node)]
             own = enumerate(_row_axes(node.operands[0]))
-            store, finished[node] = self._partial_sum(
-                node, [a for n, a in own if all(x[n] in axes for axes, x in peers)]
-            )
+            looped = [a for n, a in own if all(x[n] in axes for axes, x in peers)]
+            store, finished[node] = self._partial_sum(node, looped, self._new_splits())
             main.append(store)
         new = rewrite(nodes, lambda old, node: finished.get(old, node))
         return main, [Store(store.target, new[store.value]) for store in stores if store.value in late]
@@ -234,16 +248,6 @@ def _stored_before_rows(chain: Chain, summed: set[Node], spread: set[Node]) -> s
     results = summed.intersection(store.value for store in chain.stores) if spread else set()
     # What meets a finished sum is needed after the main kernel, which may have changed its source in place.
     met = {x for node in summed if not sums_rows(node) for x in node.operands if x not in summed}
-    return (
-        spread
-        | results
-        | _sampled(summed)
-        | {x for x in met if chain.written and not set(chain.written).isdisjoint(topological([x]))}
-    )
-
-
-def _sampled(summed: set[Node]) -> set[Node]:
-    """What a sum across rows takes from a sample of those rows, as a variance its pivot. It is computed only once."""
-    before_sums = topological(filter(sums_rows, summed))
-    tables = (x.operands[0] for x in before_sums if isinstance(x, Expand))
-    return {x for x in tables if isinstance(x, Detach) and any(isinstance(y, Gather) for y in topological([x]))}
+    met |= set(filter(is_moment, summed))  # It meets its operand's first value.
+    changed = {x for x in met if chain.written and not set(chain.written).isdisjoint(topological([x]))}
+    return spread | results | changed

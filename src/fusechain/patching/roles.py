@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from ..graph import sizes
-from ..graph.chain import sums_rows, topological
+from ..graph.chain import topological
 from ..graph.code import Code
 from ..graph.errors import UnsupportedError
 from ..graph.nodes import Expand, Gather, Pick, Product, Reduction
@@ -284,8 +284,7 @@ def _dry_run(node: fx.Node, is_alias: bool) -> Operation:
         if not has_few_rows(value_of(node)) or "out" in node.kwargs:
             raise UnsupportedError("cuBLAS is faster")
         return Operation(Role.ROW, reduces=True, is_optional=True)
-    is_sampling = any(map(sums_rows, steps))  # As a variance across rows does, for its pivot.
-    is_look_up = any(isinstance(step, Pick if is_sampling else Gather | Pick) for step in steps)
+    is_look_up = any(isinstance(step, Gather | Pick) for step in steps)
     if is_look_up and is_alias and not tracer.changed:
         return Operation(Role.FIXED)
     # A fused scatter writes whole rows, so it gains only where they are short, as a router's are.

@@ -26,6 +26,26 @@ def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def deviation(x: tl.tensor, origin: tl.tensor) -> tl.tensor:
+    return x.to(tl.float64) - origin.to(tl.float64)
+
+
+@triton.jit
+def squared_deviation(x: tl.tensor, origin: tl.tensor) -> tl.tensor:
+    return deviation(x, origin) * deviation(x, origin)
+
+
+@triton.jit
+def welford(count: tl.tensor, mean: tl.tensor, squares: tl.tensor, x: tl.tensor, is_there: tl.tensor) -> tuple:
+    """Add `x` to a running count, mean and sum of squares around that mean, by Welford's method."""
+    count += is_there
+    x = tl.where(is_there, x, mean)
+    distance = x - mean
+    mean += distance * (1 / tl.maximum(count, 1))
+    return count, mean, squares + distance * (x - mean)
+
+
+@triton.jit
 def by_warps(x: tl.tensor, warps: tl.constexpr, per_warp: tl.constexpr) -> tl.tensor:
     """A tile that lies in `warps` warps, in runs of `per_warp`, with the warp as the middle of three sides."""
     return tl.reshape(x, [x.numel // (warps * per_warp), warps, per_warp])

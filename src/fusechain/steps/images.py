@@ -15,7 +15,7 @@ from ..graph.nodes import Node, detach, expand, reshape
 from ..internals import pytorch
 from .arithmetic import add, fma, mul, rsqrt, sub
 from .casts import as_node, cast, wide
-from .norms import moments
+from .norms import mean_and_squares
 from .reductions import inverse_count, mean_of
 from .registry import decomposes, static, varargs, with_size
 from .views import concatenate, narrow, permute, repeat_interleave
@@ -63,17 +63,12 @@ def _group_norm(
     if not x.dtype.is_floating_point:
         raise UnsupportedError(f"a norm of {x.dtype}")
     grouped = x.shape[0], groups, channels // groups
-    means, squares = (reshape(each, grouped) for each in _moments(cast(x, wide(x.dtype)), space))
+    means, squares = (reshape(each, grouped) for each in mean_and_squares(cast(x, wide(x.dtype)), space))
     mean = mean_of(means, [2])
     apart = sub(means, mean)
     variance = mean_of(fma(squares, inverse_count(x, space), mul(apart, apart)), [2])
     mean, scale = (reshape(expand(each, grouped), x.shape[:2]) for each in (mean, rsqrt(add(variance, eps))))
     return _normalized(x, mean, scale, weight, bias)
-
-
-def _moments(x: Node, axes: Sequence[int]) -> Sequence[Node]:
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    return [expand(each, shape) for each in moments(x, axes)]
 
 
 @decomposes("F.batch_norm", asks_device=True)

@@ -10,7 +10,7 @@ import torch
 
 from ..graph import sizes
 from ..graph.errors import UnsupportedError
-from ..graph.nodes import Node, Reducer, Reduction, State, Step, detach, iota
+from ..graph.nodes import Node, Reducer, Reduction, State, Step, detach
 from .activations import exp
 from .arithmetic import (
     absolute,
@@ -18,9 +18,7 @@ from .arithmetic import (
     clamp,
     div,
     equal,
-    floor_divide,
     fma,
-    less,
     log,
     maximum,
     mul,
@@ -29,8 +27,8 @@ from .arithmetic import (
     sub,
     where,
 )
-from .casts import as_eager, as_node, cast, convert, result_type, wide
-from .indexing import take
+from .casts import as_eager, cast, convert, result_type, wide
+from .moments import moments
 from .reductions import (
     Folder,
     amax,
@@ -42,25 +40,21 @@ from .reductions import (
     open_axes,
     reduced,
     row_axes,
-    sum_of,
     total,
 )
 from .registry import decomposes, static, varargs
-from .views import narrow
-
-SAMPLES = 256  # For the pivot of a variance across rows.
 
 
-def _centred(x: Node, axes: Sequence[int]) -> Node:
-    """``x - mean``. As with PyTorch's running mean, no sum overflows, and a constant row gives exactly 0."""
+def _row_mean(x: Node, axes: Sequence[int]) -> Node:
+    """As with PyTorch's running mean, no sum overflows, and that of a constant row is exact."""
     count = sizes.current().pin(count_of(x, axes))
     shrink = 2.0 ** -count.bit_length()
     shrunk = total(mul(x, shrink), axes)
     average = _quotient(shrunk, count * shrink)
     if convert.made(x) and x.operands[0].dtype.itemsize == 2:  # Equal values of so few bits have an exact sum.
-        return sub(x, average)
+        return average
     rough = detach(average)
-    return sub(x, add(rough, _quotient(total(sub(x, rough), axes), count)))
+    return add(rough, _quotient(total(sub(x, rough), axes), count))
 
 
 def _quotient(x: Node, divisor: float) -> Node:
@@ -75,40 +69,18 @@ def _root(x: Node) -> Node:
     return sqrt(where(equal(x, 0), 0, x))
 
 
-def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
-    """The mean, and the sum of squares around it, in one pass. That suits sums across rows, which cost a launch each.
-
-    The values are first moved by a typical one, so that a large mean doesn't cancel the variance's digits.
-    """
-    pivot = detach(_typical(x, axes))
-    moved = sub(x, pivot)
-    first, second = sum_of(moved, axes), sum_of(mul(moved, moved), axes)
-    offset = mul(first, inverse_count(x, axes))
-    squares = sub(second, mul(first, offset))
-    return add(pivot, offset), where(less(squares, 0), 0, squares)
-
-
-def _typical(x: Node, axes: Sequence[int]) -> Node:
-    """The mean of a grid of samples, in which an outlier has only a small share."""
-    known = sizes.current()
-    if not all(known.holds("lt", 0, x.shape[axis]) for axis in axes):
-        return as_node(0, x.dtype)
-    count = 2 ** math.ceil(math.log2(SAMPLES) / max(len(axes), 1))
-    samples = first = x
-    for axis in axes:
-        odd = add(mul(iota((count,), 0), 2), 1)
-        places = floor_divide(mul(odd, as_node(x.shape[axis], torch.int64)), 2 * count)
-        samples, first = take(samples, axis, places, asserted=False), narrow(first, axis, 0, 1)
-    return add(first, mean_of(sub(samples, first), axes))  # For equal values, that is exact.
+def mean_and_squares(x: Node, axes: Sequence[int]) -> Sequence[Node]:
+    """The mean, and the sum of squares around it."""
+    if open_axes(x, axes):
+        return moments(x, axes)
+    centred = sub(x, average := _row_mean(x, axes))
+    return average, total(mul(centred, centred), axes)
 
 
 def _variance(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
     if not x.dtype.is_floating_point:
         raise TypeError(f"a variance needs floats, but got {x.dtype}")
-    if open_axes(x, axes):
-        return mul(moments(x, axes)[1], inverse_count(x, axes, correction))
-    centred = _centred(x, axes)
-    return mean_of(mul(centred, centred), axes, correction)
+    return mul(mean_and_squares(x, axes)[1], inverse_count(x, axes, correction))
 
 
 def _decompose_spread(name: str, finish: Any) -> None:
@@ -237,7 +209,7 @@ def _normalized(x: Node, shape: Any, weight: Node | None, bias: Node | None, eps
     row = cast(x, wide(x.dtype))
     eps = torch.finfo(row.dtype).eps if eps is None else eps
     if centre:
-        row = _centred(row, axes)
+        row = sub(row, _row_mean(row, axes))
     row = mul(row, rsqrt(add(mean_of(mul(row, row), axes), eps)))
     scale, shift = (None if operand is None else cast(operand, row.dtype) for operand in (weight, bias))
     if scale and shift:

@@ -7,16 +7,19 @@ kernels.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...graph import expr
 from ...graph.chain import topological
 from ...graph.nodes import Step
 from ...steps.arithmetic import add
-from ..lower.values import Axis, Dot, Folded, Load, SplitNumber, Value, Write, choices
+from ...steps.moments import deviation, squared_deviation
+from ..lower.values import Axis, Dot, Folded, Load, SplitNumber, Value, Write, choices, step_of
 from ..schedule.tiling import outermost_first
 from ..target import Target
 from .coordinates import ROWS, Sides, Tile
@@ -55,7 +58,17 @@ class Multiply:
         return self.dot.axes.union(self.dot.reduced)
 
 
-Sink = Write | Accumulate | Multiply
+@dataclass(frozen=True, eq=False)
+class Welford:
+    """Join a value into the variables `names`: a count, a mean, and a sum of squares around it. They span `axes`."""
+
+    names: tuple[str, ...]
+    operands: tuple[Value, ...]  # The value, and the origin of its deviations.
+    axes: frozenset[Axis]
+    summed: frozenset[Axis]
+
+
+Sink = Write | Accumulate | Multiply | Welford
 
 
 class Emitter:
@@ -128,12 +141,37 @@ class Emitter:
         for value in topological(x for write in totals for x in write.address.operands):
             if value not in self.tile.names and not self._loops_of(value):  # The last stores come after the loop.
                 self.write.define(value)
-        held = {write: self._accumulator(add, write.value, write.axes) for write in totals if write not in in_memory}
-        self._block([held.get(write, write) for write in self.section.writes], set())
+        held = self._totals([write for write in totals if write not in in_memory])
+        self._block(list(dict.fromkeys(held.get(write, write) for write in self.section.writes)), set())
         for write, total in held.items():
-            self.write.store(
-                write, self.write.folded(add, total.name, self._kept(total.axes), self.tile.own(write.summed))
-            )
+            text, sides = self._total(write, total)
+            self.write.store(write, self.write.folded(add, text, sides, self.tile.own(write.summed)))
+
+    def _totals(self, writes: Sequence[Write]) -> dict[Write, Accumulate | Welford]:
+        """Many GPUs are slow in float64, so each element of a tile keeps its own moments until the loop ends."""
+
+        @functools.cache
+        def moments(operands: tuple[Value, ...], axes: frozenset[Axis], summed: frozenset[Axis]) -> Welford:
+            sides, kept, dtype = self.tile.sides(axes), axes - summed, type_name(operands[0].dtype)
+            shapes = [[1 if side in kept else self.tile.block(side) for side in sides], *[self.tile.shape(sides)] * 2]
+            texts = (f"tl.full({shape}, 0, {dtype})" for shape in shapes)
+            return Welford(tuple(map(self.code.assign, ("count", "mean", "squares"), texts)), operands, axes, summed)
+
+        return {
+            write: moments(write.value.operands, write.axes, write.summed)
+            if step_of(write.value) in (deviation, squared_deviation)
+            else self._accumulator(add, write.value, write.axes)
+            for write in writes
+        }
+
+    def _total(self, write: Write, total: Accumulate | Welford) -> tuple[str, Sides]:
+        """What each element of the tile has added up."""
+        if isinstance(total, Accumulate):
+            return total.name, self._kept(total.axes)
+        (count, mean, squares), sides = total.names, self.tile.sides(total.axes)
+        step: Any = step_of(write.value)
+        text = f"{count} * {step.triton.format(mean, self.tile.at(total.operands[1], sides))}"
+        return text if step is deviation else f"{text} + {squares}", sides
 
     def _loops_of(self, item: Value | Sink) -> set[Axis]:
         return self.tile.own(item.axes) & self._loops
@@ -191,6 +229,10 @@ class Emitter:
                 if self._kept(sink.axes) != sides:
                     text = self.write.folded(sink.step, text, sides, [ROWS])
                 self.code.add(sink.step.triton.format(sink.name, text), f"{sink.name} = {{}}")
+            elif isinstance(sink, Welford):
+                sides, names = self.tile.sides(sink.axes), ", ".join(sink.names)
+                value, mask = self.tile.at(sink.operands[0], sides), self.tile.mask(sink.summed, sides) or True
+                self.code.add(f"device.welford({names}, {value}, {mask})", f"{names} = {{}}")
             elif sink.summed:
                 self.write.add_in_memory(sink)
 

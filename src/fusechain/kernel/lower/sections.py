@@ -34,6 +34,11 @@ class Section:
         return any(write.summed for write in self.writes)
 
     @property
+    def has_wide_totals(self) -> bool:
+        """Whether it sums across rows in 64 bits, as for a variance."""
+        return any(write.summed and write.value.dtype.itemsize == 8 for write in self.writes)
+
+    @property
     def is_transposed(self) -> bool:
         """Whether some large tensor's neighbours in memory are rows, and not columns."""
         return bool(self.rows) and not self.dots and _lie_along(self.addresses, self.rows[-1])

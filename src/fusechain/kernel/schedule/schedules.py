@@ -61,6 +61,8 @@ def resident(tile: Footprint) -> Tiling:
     if tile.is_wide_sum:
         most = limits.most_threads // (2 if tile.width <= limits.wide_width else 1)
         threads = _within(power_of_two(tile.width // limits.summing_thread_elements), limits.threads, most)
+    elif tile.section.has_wide_totals:  # They would spill with the rows that half as many threads take in a plain sum.
+        threads = 2 * limits.threads
     elif tile.section.sums_rows:  # Half the threads reach 83% against 74% at width 384.
         threads = _threads_for_row(tile, is_halved=bool(tile.section.folds) and tile.vector >= 8)
     else:
@@ -274,11 +276,9 @@ def _with_more_rows(tile: Footprint) -> Footprint:
     # A tile may be far larger than what it loads, as where a row's one gradient is spread over its columns.
     fitting = budget // max(tile.moved(tile.streams), tile.largest)
     rows = max(power_of_two(fitting + 1) // 2, tile.least // tile.largest, 1)
-    if (
-        not (tile.section.stores or tile.is_wide_sum)
-        and 2 * rows * tile.largest <= limits.most_thread_elements * threads
-    ):
-        rows *= 2  # A plain sum across rows, as for a group norm, then leaves fewer partial sums.
+    is_plain_sum = not (tile.section.stores or tile.is_wide_sum or tile.section.has_wide_totals)
+    if is_plain_sum and 2 * rows * tile.largest <= limits.most_thread_elements * threads:
+        rows *= 2  # It then leaves fewer partial sums.
     if len(tile.section.merged(tile.section.rows)) > 1:
         rows = min(rows, (limits.divided_rows if tile.axes else limits.flat_elements) * threads)
     # Wrapping costs a sum across rows more at its end, when the threads add up their totals.
