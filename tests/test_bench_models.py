@@ -142,10 +142,10 @@ RECORDS = QUIET._replace(first_s=0.5, recorded=1)
 @pytest.mark.parametrize(
     ("patched", "prewarmed", "missed"),
     [
-        ([CAPTURES] * 3 + [RECORDS], [RECORDS] * 4, []),
-        ([CAPTURES] * 3 + [RECORDS] * 3, [], ["stalls"]),
+        ([CAPTURES] * 3 + [QUIET], [QUIET] * 4, []),
+        ([CAPTURES._replace(first_s=2.5)] * 3, [], ["stalls"]),
         ([QUIET] * 3 + [COMPILES], [QUIET], ["late"]),
-        ([QUIET] * 3 + [RECORDS._replace(first_s=0.7)], [COMPILES], ["late", "prewarm"]),
+        ([QUIET] * 3 + [RECORDS], [RECORDS], ["late", "prewarm"]),
     ],
 )
 def test_the_targets_of_stalls(patched, prewarmed, missed):

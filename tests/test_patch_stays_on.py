@@ -236,6 +236,25 @@ def test_after_prewarm_generate_captures_and_compiles_nothing(kernels, log):
     assert {kernel.key for kernel in kernels} == known and not any(line.startswith("capturing") for line in log)
 
 
+@pytest.mark.parametrize("largest", [1, 3])
+def test_after_prewarm_no_smaller_batch_is_recorded(log, largest):
+    model = language_model("qwen3", num_hidden_layers=1)
+    fc.prewarm(model.generate, **left_padded(largest, 4))
+    log.clear()
+    for batch in range(1, largest + 1):
+        model.generate(**left_padded(batch, 5))
+    assert not log and fc.report(model).replayed
+
+
+def test_a_new_batch_compiles_nothing_for_a_model_whose_rope_table_has_been_cast(kernels):
+    model = language_model("llama", num_hidden_layers=1).bfloat16()
+    fc.patch(model)
+    for batch in (2, 3, 4):
+        known = {kernel.key for kernel in kernels}
+        model.generate(**left_padded(batch, 3 + batch))
+    assert {kernel.key for kernel in kernels} == known
+
+
 def test_trainer_with_lora_and_checkpointing(tmp_path, log):
     data = [{"input_ids": list(range(3, 7 + n % 4))} for n in range(11)]
 

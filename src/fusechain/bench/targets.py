@@ -20,7 +20,7 @@ COLD_CALL_S, CACHED_CALL_S, IMPORT_S = 0.5, 0.1, 0.1
 LANGUAGE_SPEEDUP, DIFFUSION_SPEEDUP, DECODE_SPEEDUP, START_SPEEDUP = 1.1, 1.3, 2, 3
 LOSS_OVER_PRODUCTS, LOSS_GIGABYTES, TRAINING_SPEEDUP, TRAINING_MEMORY = 1.2, 1.5, 1.4, 1.15
 FP8_SPEEDUP = 1.1
-TOTAL_STALL_S, EARLY_REQUESTS, RECORDING_S = 7, 3, 0.5
+TOTAL_STALL_S, EARLY_REQUESTS = 7, 3
 # Over eager PyTorch, and over torch.compile.
 DECODER_SPEEDUPS = {"autoencoder_kl_decoder": (3.5, 1.5), "wan_decoder": (2.2, 1.4), "ltx_decoder": (1, 1)}
 
@@ -56,8 +56,8 @@ MEANINGS = {
     "start": f"a model's first call is not {START_SPEEDUP}x as fast as torch.compile's "
     f"({GENERATE_START_SPEEDUP}x for generate(), decoders and FP8)",
     "stalls": f"a patched model's requests stall for over {TOTAL_STALL_S} s in all",
-    "late": f"a request after the first {EARLY_REQUESTS} captures, compiles, or stalls for over {RECORDING_S} s",
-    "prewarm": f"a request after prewarm captures, compiles, or stalls for over {RECORDING_S} s",
+    "late": f"a request after the first {EARLY_REQUESTS} captures, compiles or records",
+    "prewarm": "a request after prewarm captures, compiles or records",
 }
 
 
@@ -160,7 +160,7 @@ def request_misses(row: ModelRow, index: int) -> list[str]:
         if contender not in row.valid("stall_s"):
             return False
         requests = row.figures[contender].requests[index : index + 1]  # An interrupted run lacks the last ones.
-        return any(each.captured or each.compiled or each.stall_s > RECORDING_S for each in requests)
+        return any(each.captured or each.compiled or each.recorded for each in requests)
 
     return ["late"] * (index >= EARLY_REQUESTS and stalls(OURS)) + ["prewarm"] * stalls(OURS_PREWARMED)
 

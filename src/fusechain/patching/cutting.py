@@ -140,7 +140,7 @@ def groups(operations: Mapping[fx.Node, Operation], when: Mapping[fx.Node, Slot]
             is_own = (
                 tensors_in(value_of(node)) and inside.issuperset(node.users) and not any(map(is_product, node.users))
             )
-            if not sources(node).isdisjoint(rows) or is_own:
+            if not sources(node).isdisjoint(rows) or (is_own and not _makes_batch(node)):
                 inside.add(node)
         inside -= {x for x in inside if operations[x].role is Role.FREE and not inside.issuperset(_tuples(x))}
 
@@ -154,6 +154,14 @@ def groups(operations: Mapping[fx.Node, Operation], when: Mapping[fx.Node, Slot]
 
     found = map(group, {id(rows): rows for rows in members.values()}.values())
     return sorted(found, key=lambda each: order(each.rows[0]))
+
+
+def _makes_batch(node: fx.Node) -> bool:
+    """Whether it expands a table to a batch whose size it spells out. Within a chain, each size would compile."""
+    if name_of(node) != "expand":
+        return False
+    table, result = value_of(node.all_input_nodes[0]), value_of(node)
+    return table.ndim == result.ndim > 1 and isinstance(result.shape[0], int) and result.shape[0] != table.shape[0]
 
 
 def _tuples(node: fx.Node) -> list[fx.Node]:

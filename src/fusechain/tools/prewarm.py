@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from ..runtime.routes import launches_of
 from ..tracing.closure_scan import plain_function
 from ..tracing.trace import Trace
 from .sandbox import copied, model_of, preserved, run_with_backward
+
+SMALL_BATCHES = 15  # With the given one, and with padding and without, their graphs are as many as a model keeps.
 
 
 def prewarm(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -44,23 +47,30 @@ def _prewarm_model(subject: Callable[..., Any], model: nn.Module, args: Any, kwa
     ensure_patched(model)
     if owner := patch_of(model):
         owner.open_sizes()
-    for number, call in enumerate(_variants(args, kwargs)):
+    is_replayed = getattr(subject, "__name__", "") == "generate"
+    for number, call in enumerate(_variants(args, kwargs, is_replayed=is_replayed)):
         # Only the call as it was given must be valid.
         with preserved(model), contextlib.suppress(*[Exception] * bool(number)):
             run_with_backward(subject, model, *copied(call))
     attention.prewarm()
 
 
-def _variants(args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The call, then those that a model treats apart: a batch of one or of several, and with padding or without."""
-    first = next((x for x in tensors_in([args, kwargs]) if x.ndim > 1 and len(x)), None)
+def _variants(args: Any, kwargs: dict[str, Any], *, is_replayed: bool) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The call, then those that a model treats apart: other batches, and with padding or without.
 
-    def rebatched(x: Any) -> Any:
-        if not (isinstance(x, Tensor) and first is not None and x.shape[:1] == first.shape[:1]):
+    Each batch size that is replayed has a graph. A larger one drops the others', so the small ones come last.
+    """
+    size = next((len(x) for x in tensors_in([args, kwargs]) if x.ndim > 1 and len(x)), 0)
+    largest = max(size, 2) if size else 0
+    smaller = range(min(largest - 1, SMALL_BATCHES), 0, -1) if is_replayed else [1] * (size > 1)
+
+    def rebatched(batch: int, x: Any) -> Any:
+        if batch == size or not (isinstance(x, Tensor) and x.shape[:1] == (size,)):
             return x
-        return x[:1].clone() if len(x) > 1 else torch.cat([x, x])
+        return x[:batch].clone() if batch < size else torch.cat([x, x])
 
-    for given, named in [(args, kwargs), map_leaves(rebatched, (args, kwargs))][: 1 + (first is not None)]:
+    for batch in (*dict.fromkeys([size, largest]), *smaller):
+        given, named = map_leaves(partial(rebatched, batch), (args, kwargs))
         yield given, named
         if isinstance(mask := named.get("attention_mask"), Tensor) and mask.ndim == 2 and mask.numel():
             other = torch.ones_like(mask)

@@ -25,7 +25,7 @@ from .cases import STALLS, ModelCase, Step
 from .generation import DECODERS, decoder, logits
 
 REQUESTS = [(1, 20), (1, 31), (4, 40), (4, 57), (3, 33), (1, 9), (8, 100), (2, 12)]  # Batch and length.
-LIMIT_S = 180
+PREWARM_LENGTH, LIMIT_S = 16, 180
 
 
 def _checked(model: Any, draw: Draw, count: int, new: int) -> Step:
@@ -58,7 +58,7 @@ class Server:
         logger.addHandler(self.log)
         logger.setLevel(logging.INFO)
         if contender == OURS_PREWARMED:
-            example = self.requests[0] | {"max_new_tokens": 2}
+            example = self._left_padded(max(len(each["input_ids"]) for each in self.requests), PREWARM_LENGTH, 2)
             self.figures.prepare_s = self._timed(fc.prewarm, self.model.generate, **example)
         else:
             self.figures.prepare_s = self._timed(fc.patch, self.model)

@@ -21,7 +21,7 @@ from . import attention, caches, graphs
 from .recording import NotReplayableError, record
 from .snapshot import Snapshot
 
-GRAPHS = 16  # For one model. The one that has gone unused the longest makes room.
+GRAPHS = 32  # For one model. The one that has gone unused the longest makes room.
 ATTEMPTS = 3  # After this many steps in a row that couldn't be replayed, none is recorded until the model changes.
 LEAST_CAPACITY = 256  # Tokens. It is also how many are reserved for an answer at a time.
 # How far a first replay may be from the model's own step, in 16 bits and in 32. This tells faults from rounding.
