@@ -105,10 +105,43 @@ def test_outliers_cost_a_variance_no_digits_wherever_they_lie(places, is_last):
     torch.testing.assert_close(found, x.double().var((2, 3)).float(), rtol=1e-6, atol=1e-25)
 
 
+@pytest.mark.parametrize(("mean", "spread"), [(1e6, 1), (1e4, 0.01)])
+def test_a_large_mean_costs_a_variance_no_digits(mean, spread):
+    x = randn(20_000, 32, dtype=FP32) * spread + mean
+    torch.testing.assert_close(fc.fuse(lambda x: x.var(0))(x), x.double().var(0).float(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("axes", [1, (2, 3)])
+def test_the_mean_beside_a_variance_doesnt_overflow(axes):
+    x = image(2, 16, 5, 7).fill_(3e37)
+    torch.testing.assert_close(fc.fuse(lambda x: torch.var_mean(x, axes))(x), torch.var_mean(x, axes))
+
+
+@pytest.mark.parametrize("space", [(3, 4), (2, 3, 4)])
+def test_a_norm_over_many_channels_is_one_launch_beside_a_table_that_has_its_own_axes(kernels, space):
+    def norm(x, bias):
+        return (h := x + bias) * torch.rsqrt(h.pow(2).mean(1, keepdim=True))
+
+    args = image(2, 128, *space), randn(128, *[1] * len(space), dtype=FP32)
+    torch.testing.assert_close(fc.fuse(norm)(*args), norm(*args))
+    assert len(kernels) == 1
+
+
+def test_a_video_padded_with_its_own_frames_is_stored_in_one_pass_over_the_others(kernels):
+    def padded(x):
+        y = F.normalize(h := x * 2)
+        return h, torch.cat([y[:, :, :1].repeat(1, 1, 2, 1, 1), y], 2).contiguous(memory_format=torch.channels_last_3d)
+
+    x = image(2, 8, 3, 2, 4, is_last=True)
+    torch.testing.assert_close(fc.fuse(padded)(x), padded(x))
+    assert [len(section.loads) for section in kernels[0].tilings] == [1, 1]
+
+
 VARIANCES = {
     "of all": lambda x: x.var(),
     "of rows and heads": lambda x: x.unflatten(1, (3, -1)).std((0, 1)),
     "of pieces": lambda x: torch.cat([x, x[:, :4] * 2], 1).var(),
+    "of padding": lambda x: F.pad(x, (3, 2)).var(),
     "after a norm": lambda x: F.layer_norm(x, x.shape[1:]).var(0),
     "of a variance": lambda x: ((x - x.mean(0)) / x.std(0) * x).var(0),
     "in place": lambda x: (y := x * 1).mul_(y.var(0)),

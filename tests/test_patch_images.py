@@ -56,6 +56,7 @@ def test_a_decoder_is_one_chain_between_convolutions(make, size):
     assert found.is_contiguous() == expected.is_contiguous()
     assert layouts == {name: value.stride() for name, value in vae.state_dict().items()}
     assert report.fused_share > 0.95 and 3 * report.launches_after < report.launches_before, report
+    assert not any("Dynamo" in reason for reason in report.uncaptured.values()), report
 
 
 @torch.no_grad()
@@ -93,6 +94,19 @@ def test_a_large_filter_is_transposed_by_a_kernel_in_each_call(monkeypatch):
     assert copies == [2 * 2], report  # Of the input and the weight.
 
 
+@torch.no_grad()
+def test_a_pixel_shuffle_that_is_spelled_out_stays_channels_last():
+    class Upsampler(nn.Conv2d):
+        def forward(self, x):
+            y = super().forward(x).reshape(2, 16, 2, 2, 6, 8).permute(0, 1, 4, 2, 5, 3).reshape(2, 16, 12, 16)
+            return (y + F.conv2d(y.tanh(), self.weight[:16])).contiguous()
+
+    model, x = ready(Upsampler(16, 64, 1), BF16), randn(2, 6, 8, 16).movedim(-1, 1)
+    expected, exact, report = model(x), copy.deepcopy(model).float()(x.float()), fc.patch(model)
+    assert_accurate(model(x), expected, exact)
+    assert any(entry.operations.startswith("add reshape contiguous") for entry in report.fused), report
+
+
 def test_a_resnet_keeps_its_gradients():
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
     model = ready(transformers.ResNetModel(config), FP32)
@@ -128,7 +142,13 @@ def after_its_copy(y):
     return before * rows
 
 
+def shuffled(y):
+    return y.reshape(2, 2, 2, 6, 8).permute(0, 1, 3, 4, 2).flatten(3)
+
+
 USES = {
+    "shuffled": lambda y: (shuffled(y) * 2, (z := shuffled(y)), z + 1),
+    "shuffled, then changed": lambda y: ((z := shuffled(y)) * 2, z[:, :1].zero_(), z + 1),
     "changed after its copy": after_its_copy,
     "pooled with indices": lambda y: F.adaptive_max_pool2d(y * 2, 2, return_indices=True),
     "returned": lambda y: (y, y[:, 1:], y.flatten(1)),

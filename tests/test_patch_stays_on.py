@@ -246,6 +246,28 @@ def test_after_prewarm_no_smaller_batch_is_recorded(log, largest):
     assert not log and fc.report(model).replayed
 
 
+def test_prewarm_leaves_a_streamer_and_a_processor_unused():
+    model, calls, streamer = language_model("llama", num_hidden_layers=1), [], transformers.TextIteratorStreamer(None)
+    fc.prewarm(model.generate, **left_padded(1, 4), streamer=streamer, logits_processor=[lambda *args: calls.append(1)])
+    assert streamer.text_queue.empty() and not calls and fc.report(model).replayed
+
+
+def test_prewarm_leaves_a_callable_argument_as_it_was():
+    class Counter:
+        calls = 0
+
+        def __call__(self):
+            self.calls += 1
+            return self.calls
+
+    class Model(nn.Module):
+        def forward(self, x, count):
+            return x * count() + 1
+
+    fc.prewarm(Model(), randn(2, 8), counter := Counter())
+    assert counter.calls == 0
+
+
 def test_a_new_batch_compiles_nothing_for_a_model_whose_rope_table_has_been_cast(kernels):
     model = language_model("llama", num_hidden_layers=1).bfloat16()
     fc.patch(model)
@@ -365,3 +387,17 @@ def test_a_table_of_position_biases_gives_attention_a_contiguous_mask():
         assert (ours - truth).norm() <= 1.25 * (eager - truth).norm()
         contextvars.copy_context().run(lambda inputs: (WATCHER.set(watch), patched(**inputs)), inputs)
     assert strides == [1, 1], report
+
+
+@torch.no_grad()
+def test_position_biases_within_an_autocast_region():
+    class Attention(nn.Module):
+        def forward(self, q, biases):
+            with torch.autocast(DEVICE, BF16):
+                y = nn.functional.scaled_dot_product_attention(q.float() * 2, q, q, biases.permute(2, 0, 1)[None] * 2)
+            return y * 2 + 1
+
+    inputs = randn(2, 4, 5, 8, dtype=BF16), randn(5, 5, 4, dtype=BF16)
+    report = fc.patch(patched := Attention())
+    torch.testing.assert_close(patched(*inputs), Attention()(*inputs))
+    assert report.fused and not report.uncaptured

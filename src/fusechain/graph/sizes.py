@@ -126,8 +126,11 @@ def _is_per_channel(shape: Shape, other: Shape) -> bool:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result: list[Size] = [1] * max(map(len, shapes))
-    if len(result) >= 4 and (known := ACTIVE.get()):
-        known.meets_channel_table |= any(itertools.starmap(_is_per_channel, itertools.permutations(shapes, 2)))
+    for table, image in itertools.permutations(shapes, 2) if len(result) >= 4 and ACTIVE.get() else ():
+        if _is_per_channel(table, image):
+            (known := current()).meets_channel_table = True
+            if image[1] in known.widths:  # The table's axis is a leading one, but it doesn't count rows.
+                known.widths.update(expr.symbols(table[1 - len(image)]))
     for shape in shapes:
         for axis in range(-len(shape), 0):
             a, b = result[axis], shape[axis]

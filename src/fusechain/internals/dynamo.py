@@ -65,6 +65,7 @@ _NEEDED = {
     "wrap_float": "torch._dynamo.variables.builder:VariableBuilder.wrap_symfloat",
     "format_value": "torch._dynamo.symbolic_convert:InstructionTranslatorBase._format_value",
     "specialize": "torch._dynamo.utils:specialize_symnode",
+    "constant": "torch._dynamo.variables.constant:ConstantVariable.create",
     "Number": "torch._dynamo.variables.tensor:SymNodeVariable",
     "tracing_states": "torch._dynamo.variables.torch:tracing_state_functions",
 }
@@ -87,8 +88,10 @@ _SETTINGS = {
     "capture_scalar_outputs": False,
     "capture_dynamic_output_shape_ops": False,
 }
+# With open sizes, an entry in the cache of fake tensors is slower to make than the tensor.
+_FOR_FIXED_SIZES = ("assume_static_by_default", "fake_tensor_cache_enabled")
 _PATCHED = ["torch._dynamo.pgo:_CODE_STATE", "torch.fx.experimental._config:use_duck_shape"]
-_PATCHED += [f"torch._dynamo.config:{name}" for name in (*_SETTINGS, "assume_static_by_default")]
+_PATCHED += [f"torch._dynamo.config:{name}" for name in (*_SETTINGS, *_FOR_FIXED_SIZES)]
 CAN_CAPTURE = (
     CAN_COMPILE and None not in vars(_dynamo).values() and all(find(path, find) is not find for path in _PATCHED)
 )
@@ -96,7 +99,6 @@ for _name in (
     "record_runtime_overhead",  # These two only cost a call time.
     "use_lamba_guard_for_object_aliasing",
     "use_recursive_dict_tags_for_guards",  # With it, guards miss a module whose class has been replaced.
-    "fake_tensor_cache_enabled",  # One block repeats few operations, and with open sizes an entry is slow to make.
 ):
     _SETTINGS |= {_name: False} if find(f"torch._dynamo.config:{_name}") else {}
 # Work that serves only Dynamo's logs, Inductor or `torch.func`, with what stands in for it. With its imports, it takes
@@ -108,6 +110,7 @@ _NEEDLESS: dict[str, Any] = {
     "torch._dynamo.symbolic_convert:InstructionTranslator._throw_if_in_functorch": lambda translator: None,
 }
 _NEEDLESS = {path.replace(":", "."): stand_in for path, stand_in in _NEEDLESS.items() if find(path)}
+_TENSOR_EQUALITY = "torch._dynamo.variables.tensor.TensorVariable.method___eq__"
 _RUNS_WELL = ("tag_activation_checkpoint", "triton_kernel_wrapper")  # The subgraphs that don't need Inductor.
 
 Frames = list[tuple[types.CodeType, int]]  # The functions that Dynamo is in, innermost first, each with its line.
@@ -238,7 +241,7 @@ class Capturer:
             return _dynamo.create_node(tracer, kind, *args, **kwargs)
 
         with (
-            _dynamo.config.patch(_SETTINGS | {"assume_static_by_default": not open_sizes}),
+            _dynamo.config.patch(_SETTINGS | dict.fromkeys(_FOR_FIXED_SIZES, not open_sizes)),
             _dynamo.shape_config.patch(use_duck_shape=False),
             torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
             mock.patch("torch._dynamo.pgo._CODE_STATE", self._sizes),
@@ -251,6 +254,7 @@ class Capturer:
             _replaced("wrap_float", _wrap_float),
             _replaced("format_value", _format_value),
             mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+            mock.patch(_TENSOR_EQUALITY, _equals_text, create=True),
             _hidden(opaque),
             contextlib.ExitStack() as shortcuts,
         ):
@@ -330,6 +334,11 @@ def _call_function(translator: Any, function: Any, args: list[Any], kwargs: dict
     is_cached = hasattr(getattr(function, "wrapper_obj", None), "cache_info") and not is_steady
     if is_cached and not translator.stack[-1].is_python_constant():
         _end_graph("it takes a value from a cache")
+
+
+def _equals_text(tensor: Any, translator: Any, other: Any) -> Any:
+    """Older releases end the graph where a tensor is compared with a string, as in Wan's decoder."""
+    return _dynamo.constant(False) if _type_of(other) is str else None
 
 
 def _needs_plain_floats(function: Any) -> bool:

@@ -23,13 +23,14 @@ from ..internals import dynamo, pytorch
 from ..internals.dynamo import value_of
 from ..kernel.launch import driver
 from .layouts import COPIES_BY_LAYOUT, adder, eager_orders, put_back
-from .roles import Operation, Role, classify, example, is_known, is_ordinary, name_of, storages_of
+from .roles import Operation, Role, classify, example, is_known, is_ordinary, name_of, storages_of, switches_modes
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTION = inspect.signature(lambda input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: None)
 _PAD = inspect.signature(F.pad)
 _TAKES_ANY_LAYOUT = re.compile(r"conv(_transpose)?[23]d|linear|_?(adaptive_)?(max|avg)_pool[23]d")
 _SEES_LAYOUT = re.compile(r".*stride.*|is_contiguous|storage_offset|view_as_(real|complex)|update_part")
+MOST_SHUFFLED = 64  # The pixels that a shuffle makes of one.
 LEAST_TF32_CHANNELS = 64  # From this many on, cuDNN takes TF32 in either layout.
 # A kernel of ours transposes a weight 2.5 times as fast as PyTorch if it has this many taps, and values in all.
 LEAST_TAPS, LEAST_VALUES = 27, 2**21
@@ -38,9 +39,7 @@ LEAST_TAPS, LEAST_VALUES = 27, 2**21
 def prepare(graph: fx.Graph) -> None:
     if not any(map(_is_convolution, graph.nodes)):
         return
-    operations = classify(graph)
-    # Values are computed again below, which needs the same grad mode and autocast throughout.
-    if not any(x.is_switch(node) for node, x in operations.items()):
+    if not switches_modes(operations := classify(graph)):
         _ChannelsLast(graph, operations).run()
 
 
@@ -80,6 +79,20 @@ def _may_move(node: fx.Node) -> bool:
 
 def _is_slow_to_transpose(weight: Tensor) -> bool:
     return math.prod(weight.shape[2:]) >= LEAST_TAPS and weight.numel() >= LEAST_VALUES
+
+
+def _is_shuffled(node: fx.Node) -> bool:
+    """Whether it is an image in a copy of a tensor with more axes, whose channels were nearly neighbours in memory."""
+    image, copy = value_of(node), node
+    if not (isinstance(image, Tensor) and image.ndim in _FORMATS):
+        return False
+    while copy.all_input_nodes and storages_of(copy.all_input_nodes[0]) == storages_of(node):
+        copy = copy.all_input_nodes[0]
+    if name_of(copy) not in COPIES_BY_LAYOUT:
+        return False
+    image, parts = example(image), example(value_of(copy.all_input_nodes[0]))
+    is_alike = parts.ndim > image.ndim and parts.shape[1] == image.shape[1]
+    return is_alike and parts.stride(1) <= MOST_SHUFFLED and image.stride(1) > 1
 
 
 def _fixed_storages(operations: Mapping[fx.Node, Operation]) -> set[Any]:
@@ -131,7 +144,19 @@ class _ChannelsLast:
             if is_fixed:
                 put_back(node, eager, order)
             else:
-                self.moved.add(node)
+                self.moved.add(self._kept_last(node))
+
+    def _kept_last(self, node: fx.Node) -> fx.Node:
+        """A pixel shuffle that is spelled out gives a contiguous image. The same chain can write it channels-last."""
+        users = list(node.users)
+        if not (_is_shuffled(node) and any(self.operations[x].launches for x in users if x in self.operations)):
+            return node
+        with self.graph.inserting_before(node.next):
+            last = adder(node)("contiguous", node, memory_format=_FORMATS[value_of(node).ndim])
+        for user in users:
+            user.replace_input_with(node, last)
+        last.meta["takes_any_layout"] = True
+        return last
 
     def _convolve(self, node: fx.Node) -> fx.Node:
         given, result = _CONVOLUTION.bind(*node.args, **node.kwargs), value_of(node)
@@ -168,16 +193,12 @@ class _ChannelsLast:
         own = [own] * axes if isinstance(own, int) else list(own) * (axes // len(own))
         is_zeros = given.get("mode", "constant") == "constant" and given.get("value") in (None, 0)
         is_next = pad.next is node  # Nothing can have changed its input in between.
-        if not (
-            is_zeros
-            and is_next
-            and len(given["pad"]) <= 2 * axes
-            and all(type(n) is int and n >= 0 for n in [*amounts, *own])
-        ):
+        if not (is_zeros and is_next and len(given["pad"]) <= 2 * axes and all(type(n) is int for n in own)):
             return
-        both = list(map(min, amounts[::2], amounts[1::2]))
+        ends = zip(amounts[::2], amounts[1::2])  # An amount that is open, as that of cached frames, stays in the pad.
+        both = [min(pair) if all(type(n) is int and n >= 0 for n in pair) else 0 for pair in ends]
         named["padding"] = [a + b for a, b in zip(own, reversed(both))]
-        rest = [amount - both[place // 2] for place, amount in enumerate(amounts)]
+        rest = [amount - both[place // 2] if both[place // 2] else amount for place, amount in enumerate(amounts)]
         if any(rest) or value_of(node).requires_grad:  # The backward then keeps a copy, as it did.
             pad.args, pad.kwargs = (given["input"], rest), {}
             dynamo.compute_value(pad)

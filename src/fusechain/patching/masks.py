@@ -16,7 +16,7 @@ from ..internals import dynamo
 from ..internals.dynamo import value_of
 from ..kernel.launch import driver
 from .layouts import adder, put_back
-from .roles import example, is_ordinary
+from .roles import classify, example, is_ordinary, switches_modes
 
 ATTENTION = inspect.signature(
     lambda query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, **rest: None
@@ -33,6 +33,8 @@ def prepare(graph: fx.Graph) -> None:
             continue
         bias, eager = example(value_of(mask)), example(result)
         if mask.op != "placeholder" and bias.dtype == result.dtype and bias.ndim == 4 and min(bias.stride()[2:]) > 1:
+            if switches_modes(classify(graph)):
+                return
             with graph.inserting_before(node):
                 given.arguments["attn_mask"] = adder(node)("contiguous", mask)
             node.args, node.kwargs = given.args, given.kwargs

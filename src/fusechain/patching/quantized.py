@@ -21,7 +21,7 @@ from ..internals.dynamo import value_of
 from ..steps.products import linear_in_fp32
 from ..steps.quantization import for_thin_product, saturate, unscale
 from ..steps.registry import traceable
-from .roles import Role, adopted, classify, has_few_rows, linear_operands, storages_of, thin_rows
+from .roles import Role, adopted, classify, has_few_rows, linear_operands, storages_of, switches_modes, thin_rows
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -147,7 +147,7 @@ def prepare(graph: fx.Graph) -> None:
     if not any(schemes.values()):
         return
     operations, layers, tracer = classify(graph), Layers(), fx.proxy.GraphAppendingTracer(graph)
-    if any(operation.is_switch(node) for node, operation in operations.items()):
+    if switches_modes(operations):
         return
     for node, operation in operations.items():
         if operation.role is Role.BARRIER or operation.updates:

@@ -6,7 +6,7 @@ import enum
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -162,6 +162,11 @@ def classify(graph: fx.Graph) -> dict[fx.Node, Operation]:
         ):
             operations[node] = Operation(Role.FIXED)
     return operations
+
+
+def switches_modes(operations: Mapping[fx.Node, Operation]) -> bool:
+    """Whether the graph may switch gradients or autocast. A node's value can then not be computed again by itself."""
+    return any(operation.is_switch(node) for node, operation in operations.items())
 
 
 def describe(node: fx.Node) -> Any:

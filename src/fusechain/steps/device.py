@@ -26,13 +26,8 @@ def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def deviation(x: tl.tensor, origin: tl.tensor) -> tl.tensor:
-    return x.to(tl.float64) - origin.to(tl.float64)
-
-
-@triton.jit
-def squared_deviation(x: tl.tensor, origin: tl.tensor) -> tl.tensor:
-    return deviation(x, origin) * deviation(x, origin)
+def wide_square(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float64) * x.to(tl.float64)
 
 
 @triton.jit

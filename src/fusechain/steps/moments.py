@@ -1,7 +1,7 @@
 """The mean and the variance across rows, as of an image's pixels. They take one pass, since each costs a launch.
 
-The deviations from the first value, and their squares, are summed in float64. That has digits to spare for whatever
-cancels between the two sums. The kernel's loop still runs in fp32: see `Emitter._totals`.
+Each value less the first one, and its square, are summed in float64. That has digits to spare for whatever cancels
+between the two sums. Where it can, the emitter keeps the loop in fp32 all the same.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from .casts import cast
 from .reductions import Folder, count_of, mean_of, sum_of
 from .views import narrow
 
-deviation = Step("deviation", "device.deviation({0}, {1})")
-squared_deviation = Step("squared_deviation", "device.squared_deviation({0}, {1})")
+first_power = Step("first_power", "{0}.to(tl.float64)")
+second_power = Step("second_power", "device.wide_square({0})")
 
 
 def moments(x: Node, axes: Sequence[int]) -> Sequence[Node]:
@@ -34,9 +34,11 @@ def is_moment(node: Node) -> bool:
 
 
 def _combine(fold: Folder, x: Node) -> State:
+    # Those that `fold` reduces.
     axes = [axis for axis, (before, after) in enumerate(zip(x.shape, fold(add, x).shape)) if before != after]
     first = functools.reduce(lambda part, axis: narrow(part, axis, 0, 1), axes, x)
-    sums, squares = (fold(add, step(x, first, dtype=torch.float64)) for step in (deviation, squared_deviation))
+    moved = sub(x, first)
+    sums, squares = (fold(add, power(moved, dtype=torch.float64)) for power in (first_power, second_power))
     offset = _shared(sums, x, axes)
     squares = sub(squares, mul(sums, offset))
     return cast(add(cast(first, torch.float64), offset), x.dtype), cast(where(less(squares, 0), 0, squares), x.dtype)
@@ -49,7 +51,7 @@ def _gradient(g: Node, y: Reduction, x: Node) -> list[Node]:
 
 
 def _shared(total: Node, x: Node, axes: Sequence[int]) -> Node:
-    """Divided by the number of values that the axes hold."""
+    """Divided by the number of values that the axes hold. Unlike `inverse_count`, this works after the trace too."""
     return mul(total, expr.apply("reciprocal", expr.product(*(x.shape[axis] for axis in axes))))
 
 

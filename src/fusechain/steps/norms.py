@@ -35,7 +35,6 @@ from .reductions import (
     count_of,
     inverse_count,
     kept,
-    mean,
     mean_of,
     open_axes,
     reduced,
@@ -97,8 +96,8 @@ def _decompose_spread(name: str, finish: Any) -> None:
     def with_mean(
         x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
     ) -> tuple[Node, Node]:
-        average = mean(x, None if isinstance(dim, bool) else dim, keepdim)
-        return spread(x, dim, unbiased, keepdim, correction=correction), average
+        found, dim = spread(x, dim, unbiased, keepdim, correction=correction), None if isinstance(dim, bool) else dim
+        return found, reduced(lambda x, axes: mean_and_squares(x, axes)[0], x, dim, keepdim, across_rows=True)
 
 
 _decompose_spread("var", lambda variance: variance)

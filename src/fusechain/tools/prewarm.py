@@ -20,6 +20,8 @@ from ..tracing.closure_scan import plain_function
 from ..tracing.trace import Trace
 from .sandbox import copied, model_of, preserved, run_with_backward
 
+# These arguments of `generate` change no kernel or graph. They may have a state, or fit only the given batch.
+_AROUND_THE_STEPS = ("streamer", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 SMALL_BATCHES = 15  # With the given one, and with padding and without, their graphs are as many as a model keeps.
 
 
@@ -48,9 +50,10 @@ def _prewarm_model(subject: Callable[..., Any], model: nn.Module, args: Any, kwa
     if owner := patch_of(model):
         owner.open_sizes()
     is_replayed = getattr(subject, "__name__", "") == "generate"
+    kwargs = {name: value for name, value in kwargs.items() if not (is_replayed and name in _AROUND_THE_STEPS)}
     for number, call in enumerate(_variants(args, kwargs, is_replayed=is_replayed)):
         # Only the call as it was given must be valid.
-        with preserved(model), contextlib.suppress(*[Exception] * bool(number)):
+        with preserved(model, call), contextlib.suppress(*[Exception] * bool(number)):
             run_with_backward(subject, model, *copied(call))
     attention.prewarm()
 

@@ -69,7 +69,7 @@ def profile(subject: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profil
         def call() -> None:
             run_with_backward(subject, model, *inputs.pop())  # noqa: B023
 
-        with preserved(model), mode:
+        with preserved(model, [args, kwargs]), mode:
             call()
             found.append(timeline.summarise(timeline.record(call, CALLS), CALLS))
     return Profile(found[0], found[1], driver.loaded_names())

@@ -39,12 +39,16 @@ def copied(arguments: Any) -> Any:
 
 
 @contextlib.contextmanager
-def preserved(model: nn.Module) -> Iterator[None]:
-    """Afterwards the model has the buffers and attributes that it had before, and so has the random state."""
+def preserved(model: nn.Module, arguments: Any) -> Iterator[None]:
+    """Afterwards the model has the buffers and attributes that it had before, and so has the random state.
+
+    So have the callable `arguments`, such as a logits processor, which aren't `copied`.
+    """
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("the model has lazy modules, which a call would initialise; call it once first")
     snapshot = Snapshot(_STATE_DEPTH)
     snapshot.add(model)
+    snapshot.add(list(filter(callable, leaves(arguments))))
     renormalised = [module.weight for module in model.modules() if getattr(module, "max_norm", None) is not None]
     changing: list[Any] = [*model.buffers(), *renormalised]
     buffers = [(buffer, buffer.detach().clone()) for buffer in changing if not buffer.is_meta]

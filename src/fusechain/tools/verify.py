@@ -187,7 +187,7 @@ def _model_results(
     arguments = copied([args, kwargs])
     leaves = {f"tensor argument {n}": x for n, x in enumerate(tensors_in(arguments)) if x.requires_grad}
     leaves |= {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    with preserved(model):  # It removes the hooks too.
+    with preserved(model, arguments):  # It removes the hooks too.
         for module in model.modules() if nudge else ():
             if next(module.parameters(recurse=False), None) is not None and not is_deferring(module):
                 module.register_forward_hook(nudged)

@@ -18,7 +18,7 @@ from ...graph import expr
 from ...graph.chain import topological
 from ...graph.nodes import Step
 from ...steps.arithmetic import add
-from ...steps.moments import deviation, squared_deviation
+from ...steps.moments import first_power, second_power
 from ..lower.values import Axis, Dot, Folded, Load, SplitNumber, Value, Write, choices, step_of
 from ..schedule.tiling import outermost_first
 from ..target import Target
@@ -63,9 +63,13 @@ class Welford:
     """Join a value into the variables `names`: a count, a mean, and a sum of squares around it. They span `axes`."""
 
     names: tuple[str, ...]
-    operands: tuple[Value, ...]  # The value, and the origin of its deviations.
+    value: Value
     axes: frozenset[Axis]
     summed: frozenset[Axis]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.value,)
 
 
 Sink = Write | Accumulate | Multiply | Welford
@@ -148,18 +152,18 @@ class Emitter:
             self.write.store(write, self.write.folded(add, text, sides, self.tile.own(write.summed)))
 
     def _totals(self, writes: Sequence[Write]) -> dict[Write, Accumulate | Welford]:
-        """Many GPUs are slow in float64, so each element of a tile keeps its own moments until the loop ends."""
+        """The running total of each. A variance's two sums share one, in fp32, as many GPUs are slow in float64."""
 
         @functools.cache
-        def moments(operands: tuple[Value, ...], axes: frozenset[Axis], summed: frozenset[Axis]) -> Welford:
-            sides, kept, dtype = self.tile.sides(axes), axes - summed, type_name(operands[0].dtype)
+        def shared(value: Value, axes: frozenset[Axis], summed: frozenset[Axis]) -> Welford:
+            sides, kept = self.tile.sides(axes), axes - summed
             shapes = [[1 if side in kept else self.tile.block(side) for side in sides], *[self.tile.shape(sides)] * 2]
-            texts = (f"tl.full({shape}, 0, {dtype})" for shape in shapes)
-            return Welford(tuple(map(self.code.assign, ("count", "mean", "squares"), texts)), operands, axes, summed)
+            texts = (f"tl.full({shape}, 0, {type_name(value.dtype)})" for shape in shapes)
+            return Welford(tuple(map(self.code.assign, ("count", "mean", "squares"), texts)), value, axes, summed)
 
         return {
-            write: moments(write.value.operands, write.axes, write.summed)
-            if step_of(write.value) in (deviation, squared_deviation)
+            write: shared(write.value.operands[0], write.axes, write.summed)
+            if step_of(write.value) in (first_power, second_power)
             else self._accumulator(add, write.value, write.axes)
             for write in writes
         }
@@ -168,10 +172,10 @@ class Emitter:
         """What each element of the tile has added up."""
         if isinstance(total, Accumulate):
             return total.name, self._kept(total.axes)
-        (count, mean, squares), sides = total.names, self.tile.sides(total.axes)
+        count, mean, squares = total.names
         step: Any = step_of(write.value)
-        text = f"{count} * {step.triton.format(mean, self.tile.at(total.operands[1], sides))}"
-        return text if step is deviation else f"{text} + {squares}", sides
+        text = f"{count} * {step.triton.format(mean)}"
+        return text if step is first_power else f"{text} + {squares}", self.tile.sides(total.axes)
 
     def _loops_of(self, item: Value | Sink) -> set[Axis]:
         return self.tile.own(item.axes) & self._loops
@@ -231,7 +235,7 @@ class Emitter:
                 self.code.add(sink.step.triton.format(sink.name, text), f"{sink.name} = {{}}")
             elif isinstance(sink, Welford):
                 sides, names = self.tile.sides(sink.axes), ", ".join(sink.names)
-                value, mask = self.tile.at(sink.operands[0], sides), self.tile.mask(sink.summed, sides) or True
+                value, mask = self.tile.at(sink.value, sides), self.tile.mask(sink.summed, sides) or True
                 self.code.add(f"device.welford({names}, {value}, {mask})", f"{names} = {{}}")
             elif sink.summed:
                 self.write.add_in_memory(sink)

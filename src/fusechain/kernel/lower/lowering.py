@@ -205,13 +205,16 @@ class _Lowering:
         points = [(*point[:axis], build.shift(index, start, -1), *point[axis + 1 :]) for start in starts]
         # Cutting a row to suit small tables would narrow its loads. Select among their addresses instead.
         are_tables = node.shape[axis] != 2 and all(map(_is_table, parts))
+        # A whole frame is worth a section. Selecting would compute each part everywhere.
+        cuts_frames = self.cuts_rows and is_image(node) and (node.ndim, axis) == (5, 2)
+        padded = None if cuts_frames else _padded(parts, axis)
         if (highest := index.highest()) is not None and all(isinstance(start, int) for start in starts):
             position = min(bisect.bisect(starts, max(index.offset, 0)), len(parts)) - 1
             if highest < starts[position + 1] or position == len(parts) - 1:
                 return self.value(parts[position], points[position], conditions)
             if not are_tables:
                 raise _cut_before(index, starts[position + 1])
-        elif (padded := _padded(parts, axis)) and all(padded in _viewed(part, axis) for part in parts):
+        elif padded and all(padded in _viewed(part, axis) for part in parts):
             # The borders repeat the middle, so one index serves them all.
             places = [self.place_in(padded, part, inside)[axis] for part, inside in zip(parts, points)]
             before = [build.compare(_BELOW, index, stop) for stop in starts[1:-1]]
@@ -219,7 +222,8 @@ class _Lowering:
             return self.value(padded, (*point[:axis], chosen, *point[axis + 1 :]), conditions)
         elif self.cuts_rows and not are_tables and not (padded and is_image(node)):
             for position, (part, inside) in enumerate(zip(parts, points)):
-                if (extent := _extent(inside[axis])) == part.shape[axis]:
+                extent = _extent(inside[axis])
+                if extent == part.shape[axis] or _is_fixed_within(inside[axis], part.shape[axis]):
                     return self.value(part, inside, conditions)
                 if extent == expr.total(*(later.shape[axis] for later in parts[position:])) and inside[axis].terms:
                     raise Refine(inside[axis].values[0], Cut(part.shape[axis]))  # type: ignore[arg-type]
@@ -297,6 +301,10 @@ def _extent(index: Index) -> Size | None:
         return 1
     axis = next(iter(index.values), None)
     return axis.extent if isinstance(axis, Axis) and index == Index.of(axis) else None
+
+
+def _is_fixed_within(index: Index, size: Size) -> bool:
+    return not index.terms and isinstance(size, int) and 0 <= index.offset < size
 
 
 def _cut_before(index: Index, stop: int) -> Refine:

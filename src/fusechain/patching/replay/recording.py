@@ -26,7 +26,7 @@ from .snapshot import Snapshot
 # What a step may ask of a tensor. Any other answer that isn't a tensor could depend on its values or its address.
 _QUESTIONS = {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "result_type", "__len__"}
 _QUESTIONS |= {"__get__", "__hash__", "is_contiguous", "is_floating_point", "is_complex", "is_inference", "get_device"}
-LARGE_BYTES = 2**24
+LARGE_BYTES, _REPEATS = 2**24, ("reshape", "repeat_interleave")  # How models repeat their keys for each head.
 _FIXED = {"torch", "fusechain", *sys.stdlib_module_names}  # Nobody changes what these packages' own functions read.
 
 
@@ -186,13 +186,13 @@ class _Recorder(TorchFunctionMode):
             node = self.graph.call_function(func, operands, options)
         frame = user_frame()
         node.meta["stack_trace"] = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}'
-        self._bind(node, result := self._in_shared_memory(result, tensors))
+        self._bind(node, result := self._in_shared_memory(result, tensors) if name in _REPEATS else result)
         return result
 
     def _in_shared_memory(self, result: Any, operands: list[Tensor]) -> Any:
         """The graph keeps every result, and the layers' repeated keys alone can be several times the whole cache.
 
-        Nothing depends on the values of a recording, so large new results of one kind can be the same memory.
+        Nothing depends on the values of a recording, so large copies of one kind can be the same memory.
         """
         if type(result) is not Tensor or not (result.is_floating_point() and is_ordinary(result)):
             return result
