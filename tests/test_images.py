@@ -137,6 +137,15 @@ def test_a_video_padded_with_its_own_frames_is_stored_in_one_pass_over_the_other
     assert [len(section.loads) for section in kernels[0].tilings] == [1, 1]
 
 
+def test_sums_of_sums_across_rows_keep_to_a_small_tile(kernels):
+    def nested(x):
+        return x.sum(0).exp().sum(0).sin().sum(0).cos().sum(0)
+
+    x = randn(2, 2, 2, 2, 3, dtype=FP32)
+    torch.testing.assert_close(fc.fuse(nested)(x), nested(x))
+    assert max(tiling.size(tiling.blocks) for kernel in kernels for tiling in kernel.tilings.values()) <= 4096
+
+
 VARIANCES = {
     "of all": lambda x: x.var(),
     "of rows and heads": lambda x: x.unflatten(1, (3, -1)).std((0, 1)),

@@ -401,3 +401,14 @@ def test_position_biases_within_an_autocast_region():
     report = fc.patch(patched := Attention())
     torch.testing.assert_close(patched(*inputs), Attention()(*inputs))
     assert report.fused and not report.uncaptured
+
+
+def test_a_chain_that_would_take_minutes_to_compile_is_left_to_pytorch():
+    class Scattered(nn.Module):
+        def forward(self, x):
+            return sum(x.unbind(-1))
+
+    report, x = fc.patch(model := Scattered()), randn(2, 8, 130)
+    with pytest.warns(UserWarning, match="fused"):
+        assert torch.equal(model(x), Scattered()(x))
+    assert "minutes to compile" in str(report)

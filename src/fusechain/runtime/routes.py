@@ -17,6 +17,7 @@ from ..graph.nodes import Node
 from ..graph.tree import leaves
 from ..internals import pytorch
 from ..kernel import layout
+from ..kernel.kernels import Kernel
 from ..kernel.launch import driver
 from ..tracing.gradient import Saving
 from ..tracing.trace import Trace
@@ -26,6 +27,8 @@ from .chunks import Chunked, runner_for
 from .custom_ops import Operator, empty
 from .plan import Plan, PlanWriter, build_for, check_operands
 from .runner import Runner
+
+MOST_LOADS = 128  # In a kernel. With 80 it compiles in 3 s, and with 300 in over 100 s.
 
 
 class Prepared(NamedTuple):
@@ -132,9 +135,11 @@ def launches_of(
 
 def start_compiling(traced: Trace, differentiable: Differentiable | None = None) -> None:
     """In the background. It raises if a chain suits no kernel, even where none would run."""
-    device, target = traced.device, driver.target_of(traced.device)
+    device, kernels = traced.device, list[Kernel]()
     for runner, tensors, _ in launches_of(traced, differentiable):
-        built = build_for(runner.chain, tensors, traced.values, driver.target_or_h100(device), traced.names)
-        if target:
-            for kernel in built.kernels:
-                driver.start(kernel, target, device)
+        kernels += build_for(runner.chain, tensors, traced.values, driver.target_or_h100(device), traced.names).kernels
+    if any(sum(len(section.loads) for section in kernel.tilings) > MOST_LOADS for kernel in kernels):
+        raise UnsupportedError("it reads its tensors in so many pieces that it could take minutes to compile")
+    if target := driver.target_of(device):
+        for kernel in kernels:
+            driver.start(kernel, target, device)

@@ -130,7 +130,10 @@ def column_sum(tile: Footprint) -> Tiling:
     elements, fewest, most = limits.sample_tile if tile.section.outer else limits.column_tile
     firsts = [axis for shape in tile.shapes for axis in [split for split in splits if split in shape][:1]]
     blocks = {**tile.tiling.blocks, **dict.fromkeys(firsts, _within(elements // tile.largest, fewest, most))}
-    tile = _spread(tile.changed(looped=tuple(splits), blocks=blocks), limits.column_vectors * 4 * tile.least)
+    tile = tile.changed(looped=tuple(splits), blocks=blocks)
+    while any(tile.tiling.size(shape.intersection(splits)) > limits.nested_sums for shape in tile.shapes):
+        tile = tile.halved(max(splits, key=tile.tiling.blocks.__getitem__))
+    tile = _spread(tile, limits.column_vectors * 4 * tile.least)
     return replace(looped(_clustered(tile)), schedule="column_sum", wanted_threads=2 * limits.threads)
 
 

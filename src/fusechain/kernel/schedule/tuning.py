@@ -70,6 +70,7 @@ class Thresholds:
     # Adding up partial sums: elements in a tile, and the fewest and the most partial sums in it.
     column_tile: tuple[int, int, int] = (2**20, 8, 256)
     sample_tile: tuple[int, int, int] = (2**17, 8, 64)  # Where there is a sum for each sample.
+    nested_sums: int = 1024  # The most terms in a tile, where sums are of sums. With 64³, compiling takes minutes.
     column_vectors: int = 5  # Of fp32 for each thread. With more, ptxas has some loads wait for others.
 
     # Thin products. One row reads its weights at 95% of memory's speed from 32 MB on, and 16 rows at 85%.
