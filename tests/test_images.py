@@ -112,9 +112,11 @@ def test_a_large_mean_costs_a_variance_no_digits(mean, spread):
 
 
 @pytest.mark.parametrize("axes", [1, (2, 3)])
-def test_the_mean_beside_a_variance_doesnt_overflow(axes):
-    x = image(2, 16, 5, 7).fill_(3e37)
-    torch.testing.assert_close(fc.fuse(lambda x: torch.var_mean(x, axes))(x), torch.var_mean(x, axes))
+def test_the_mean_beside_a_variance_neither_overflows_nor_loses_small_values(axes):
+    x = image(2, 16, 32, 32).fill_(3e37)
+    x[1], x[1, 0, 0, 0] = 0.01, 1e6
+    expected = [each.float() for each in torch.var_mean(x.double(), axes)]
+    torch.testing.assert_close(fc.fuse(lambda x: torch.var_mean(x, axes))(x), expected)
 
 
 @pytest.mark.parametrize("space", [(3, 4), (2, 3, 4)])

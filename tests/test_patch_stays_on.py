@@ -2,6 +2,7 @@
 
 import contextvars
 import copy
+import functools
 
 import accelerate
 import diffusers
@@ -252,20 +253,22 @@ def test_prewarm_leaves_a_streamer_and_a_processor_unused():
     assert streamer.text_queue.empty() and not calls and fc.report(model).replayed
 
 
-def test_prewarm_leaves_a_callable_argument_as_it_was():
+@pytest.mark.parametrize("bound", [lambda f: f, lambda f: f.__call__, functools.partial])
+def test_prewarm_leaves_callable_arguments_as_they_were(bound):
     class Counter:
         calls = 0
 
         def __call__(self):
             self.calls += 1
-            return self.calls
 
     class Model(nn.Module):
-        def forward(self, x, count):
-            return x * count() + 1
+        def forward(self, x, count, norm):
+            count()
+            return norm(x) * 2 + 1
 
-    fc.prewarm(Model(), randn(2, 8), counter := Counter())
-    assert counter.calls == 0
+    counter, norm = Counter(), nn.BatchNorm1d(8).to(DEVICE)
+    fc.prewarm(Model(), randn(2, 8, dtype=FP32), bound(counter), bound(norm))
+    assert counter.calls == 0 == norm.num_batches_tracked
 
 
 def test_a_new_batch_compiles_nothing_for_a_model_whose_rope_table_has_been_cast(kernels):

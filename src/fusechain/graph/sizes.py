@@ -126,10 +126,10 @@ def _is_per_channel(shape: Shape, other: Shape) -> bool:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result: list[Size] = [1] * max(map(len, shapes))
-    for table, image in itertools.permutations(shapes, 2) if len(result) >= 4 and ACTIVE.get() else ():
-        if _is_per_channel(table, image):
-            (known := current()).meets_channel_table = True
-            if image[1] in known.widths:  # The table's axis is a leading one, but it doesn't count rows.
+    if len(result) >= 4 and (known := ACTIVE.get()):
+        for table, image in itertools.permutations(shapes, 2):
+            known.meets_channel_table |= (is_table := _is_per_channel(table, image))
+            if is_table and image[1] in known.widths:  # The table's axis is a leading one, but it doesn't count rows.
                 known.widths.update(expr.symbols(table[1 - len(image)]))
     for shape in shapes:
         for axis in range(-len(shape), 0):

@@ -134,7 +134,7 @@ def launches_of(
 
 
 def start_compiling(traced: Trace, differentiable: Differentiable | None = None) -> None:
-    """In the background. It raises if a chain suits no kernel, even where none would run."""
+    """In the background. It raises if a chain suits no kernel or too large a one, even where none would run."""
     device, kernels = traced.device, list[Kernel]()
     for runner, tensors, _ in launches_of(traced, differentiable):
         kernels += build_for(runner.chain, tensors, traced.values, driver.target_or_h100(device), traced.names).kernels

@@ -1,7 +1,7 @@
 """The mean and the variance across rows, as of an image's pixels. They take one pass, since each costs a launch.
 
-Each value less the first one, and its square, are summed in float64. That has digits to spare for whatever cancels
-between the two sums. Where it can, the emitter keeps the loop in fp32 all the same.
+Subtracting the first value removes a large mean. The differences and their squares are then summed in float64, which
+has digits to spare if that value is an outlier. Where it can, the emitter keeps the loop in fp32 all the same.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def is_moment(node: Node) -> bool:
 
 
 def _combine(fold: Folder, x: Node) -> State:
-    # Those that `fold` reduces.
+    # `fold` doesn't tell its axes, but its result's shape does.
     axes = [axis for axis, (before, after) in enumerate(zip(x.shape, fold(add, x).shape)) if before != after]
     first = functools.reduce(lambda part, axis: narrow(part, axis, 0, 1), axes, x)
     moved = sub(x, first)

@@ -82,6 +82,11 @@ def _variance(x: Node, axes: Sequence[int], correction: float = 0) -> Node:
     return mul(mean_and_squares(x, axes)[1], inverse_count(x, axes, correction))
 
 
+def _safe_mean(x: Node, axes: Sequence[int]) -> Node:
+    """Beside a variance, PyTorch's mean is a running one, which doesn't overflow."""
+    return cast(mean_of(cast(x, torch.float64), axes), x.dtype) if open_axes(x, axes) else _row_mean(x, axes)
+
+
 def _decompose_spread(name: str, finish: Any) -> None:
     @decomposes(name, probe=False)  # PyTorch warns of too few values.
     def spread(
@@ -97,7 +102,7 @@ def _decompose_spread(name: str, finish: Any) -> None:
         x: Node, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
     ) -> tuple[Node, Node]:
         found, dim = spread(x, dim, unbiased, keepdim, correction=correction), None if isinstance(dim, bool) else dim
-        return found, reduced(lambda x, axes: mean_and_squares(x, axes)[0], x, dim, keepdim, across_rows=True)
+        return found, reduced(_safe_mean, x, dim, keepdim, across_rows=True)
 
 
 _decompose_spread("var", lambda variance: variance)

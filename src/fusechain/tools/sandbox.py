@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import random
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -46,11 +47,13 @@ def preserved(model: nn.Module, arguments: Any) -> Iterator[None]:
     """
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("the model has lazy modules, which a call would initialise; call it once first")
-    snapshot = Snapshot(_STATE_DEPTH)
-    snapshot.add(model)
-    snapshot.add(list(filter(callable, leaves(arguments))))
+    snapshot, holders = Snapshot(_STATE_DEPTH), [model, *_holders(filter(callable, leaves(arguments)))]
+    snapshot.add(holders)
     renormalised = [module.weight for module in model.modules() if getattr(module, "max_norm", None) is not None]
-    changing: list[Any] = [*model.buffers(), *renormalised]
+    changing: list[Any] = [
+        *(x for each in holders if isinstance(each, nn.Module) for x in each.buffers()),
+        *renormalised,
+    ]
     buffers = [(buffer, buffer.detach().clone()) for buffer in changing if not buffer.is_meta]
     numpy = getattr(sys.modules.get("numpy"), "random", None)  # PyTorch has imported it, if it is installed.
     draws = random.getstate(), numpy and numpy.get_state()
@@ -67,6 +70,16 @@ def preserved(model: nn.Module, arguments: Any) -> Iterator[None]:
                 buffer.data = before.to(buffer.device)
             elif not torch.equal(buffer, before):
                 buffer.data.copy_(before)
+
+
+def _holders(values: Iterable[Any]) -> Iterator[Any]:
+    """The values, with the objects that their methods and partial functions are bound to."""
+    for value in values:
+        yield value
+        if isinstance(value, types.MethodType):
+            yield value.__self__
+        elif isinstance(value, functools.partial):
+            yield from _holders([value.func, *value.args, *value.keywords.values()])
 
 
 def model_of(subject: Any) -> nn.Module | None:
