@@ -155,7 +155,8 @@ class _ChannelsLast:
             last = adder(node)("contiguous", node, memory_format=_FORMATS[value_of(node).ndim])
         for user in users:
             user.replace_input_with(node, last)
-        last.meta["takes_any_layout"] = True
+        # Each of the shuffle's pieces would need its own copy of the code that follows.
+        last.meta |= {"takes_any_layout": True, "ends_chain": True}
         return last
 
     def _convolve(self, node: fx.Node) -> fx.Node:

@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -155,7 +155,7 @@ def classify(graph: fx.Graph) -> dict[fx.Node, Operation]:
         arguments = repr(fx.node.map_arg((node, node.args, node.kwargs), describe))
         if (key := (node.op, node.target, arguments, is_alias, _is_sole_write(node))) not in known:
             known[key] = _classify(node, is_alias)
-        operations[node] = known[key]
+        operations[node] = replace(known[key], ends_chain=True) if node.meta.get("ends_chain") else known[key]
     for node in operations:  # An empty tensor joins a chain only if that fills it.
         if name_of(node).startswith(("empty", "new_empty")) and not any(
             operations[user].updates for user in node.users
