@@ -7,6 +7,7 @@ import gc
 import random
 import threading
 import weakref
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -65,6 +66,9 @@ def same(model, report, inputs, replays=None, new=4, **options):
     assert type(ours.past_key_values) is type(theirs.past_key_values)
     contents = [(x.logits, x.scores, cached(x.past_key_values)) for x in (ours, theirs)]
     torch.testing.assert_close(*contents, rtol=1e-4, atol=1e-5)
+    if DEVICE == "cuda" and isinstance(model, transformers.Qwen3NextForCausalLM) and find_spec("fla"):
+        replays = 0  # transformers then calls FLA's kernels, which no recording sees.
+        assert report.not_replayed
     assert report.replayed - before == (len(ours.logits) - 1 if replays is None else replays), report
     return ours, theirs
 
@@ -170,6 +174,15 @@ def test_the_cache_grows_in_steps_and_graphs_are_reused_and_bounded(monkeypatch)
         same(model, report, prompt(batch, length), new=3)
     made = [step.static.capacity for step in steps_of(model)._steps.values()]
     assert made == [16, 16]
+
+
+@pytest.mark.parametrize(("small", "recordings"), [(2**26, 2), (0, 3)])
+def test_a_graph_with_a_small_buffer_outlasts_a_larger_batch(monkeypatch, log, small, recordings):
+    monkeypatch.setattr(steps, "SMALL_BYTES", small)
+    model, report = patched()
+    for batch in (1, 2, 1):
+        same(model, report, prompt(batch), new=2)
+    assert sum(line.startswith("recording") for line in log) == recordings
 
 
 def test_a_high_limit_costs_a_short_answer_no_memory():

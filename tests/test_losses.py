@@ -37,6 +37,22 @@ def test_cross_entropy(reduction, smoothing):
     check_with_gradients(loss, randn(9, CLASSES, dtype=FP32), classes(9), randn(1, CLASSES, dtype=FP32))
 
 
+@pytest.mark.parametrize("is_soft", [False, True])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_cross_entropy_rounds_as_under_autocast(is_soft, smoothing):
+    def loss(x, target, weights):
+        return F.cross_entropy(x, target, weights, reduction="none", label_smoothing=smoothing)
+
+    args = randn(9, CLASSES), randn(9, CLASSES).softmax(-1) if is_soft else classes(9), randn(CLASSES).abs()
+    with torch.autocast(DEVICE, BF16):
+        torch.testing.assert_close(fc.fuse(loss)(*args), loss(*args), rtol=1e-5, atol=1e-5)
+
+
+def test_a_weighted_mean_of_one_row_is_refused():
+    with pytest.raises(fc.UnsupportedError, match="devices"):
+        fc.fuse(lambda x, target: F.nll_loss(x, target, x.abs()))(randn(CLASSES), classes(1, ignored=0)[0])
+
+
 def test_minus_infinity_and_a_batch_that_is_all_ignored():
     x, target = randn(4, CLASSES, dtype=FP32), torch.tensor([1, 2, -100, 70], device=DEVICE)
     x[:, 3:60] = -math.inf

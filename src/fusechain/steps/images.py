@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from ..graph import expr, sizes
@@ -156,6 +157,8 @@ def _pad(x: Node, pad: Sequence[Size], mode: str = "constant", value: Any = None
     known = sizes.current()
     if mode not in ("constant", "replicate", "reflect") or not all(known.holds("le", 0, amount) for amount in pad):
         raise UnsupportedError("circular or negative padding")
+    if mode != "constant" and x.dtype == torch.bool:
+        raise UnsupportedError(f"{mode} padding of truth values")
     if x.ndim >= 4 and any(known.hint(tuple(pad[:2]))) and any(known.hint(tuple(pad[2:4]))):
         known.meets_image = True
         pad = list(map(static, pad))

@@ -54,10 +54,17 @@ def _reduced(losses: Node, reduction: str, divisor: Callable[[], Any], dtype: to
     return cast(div(result, divisor()) if reduction == "mean" else result, dtype)
 
 
+def _loss_dtype(terms: Node) -> torch.dtype:
+    """A GPU's autocast widens the sums, but not the logarithms and products before them."""
+    return wide(terms.dtype) if torch.is_autocast_enabled("cuda") else terms.dtype
+
+
 def _of_classes(
     logs: Node, target: Node, weight: Node | None, ignore_index: int, reduction: str, smoothing: float = 0
 ) -> Node:
     """From logarithms of probabilities, with the classes last, and each row's right class."""
+    if logs.ndim == 1 and weight and reduction == "mean":
+        raise UnsupportedError("a weighted mean without a batch, which PyTorch's devices treat differently")
     dtype, target = wide(logs.dtype), cast(target, torch.int64)
     counts = not_equal(target, ignore_index)
     index = where(counts, target, 0)
@@ -72,7 +79,7 @@ def _of_classes(
     def divisor() -> Node:
         return cast(_over_rows(where(counts, weights, 0) if weights else cast(counts, torch.int64)), dtype)
 
-    return _reduced(where(counts, losses, 0), reduction, divisor, logs.dtype)
+    return _reduced(where(counts, losses, 0), reduction, divisor, _loss_dtype(logs))
 
 
 @decomposes("F.nll_loss", probe=_with_class_zero(F.nll_loss))
@@ -104,8 +111,6 @@ def _cross_entropy(
         log_softmax(_classes_last(input, target, weight, (size_average, reduce)), -1),
         static(label_smoothing),
     )
-    if torch.is_autocast_enabled("cuda"):  # There it widens only what comes after the logarithms.
-        logs, weight = cast(logs, wide(logs.dtype)), weight and cast(weight, wide(weight.dtype))
     if not target.dtype.is_floating_point:
         return _of_classes(logs, target, weight, ignore_index, reduction, max(smoothing, 0))
     shares = permute(target, [0, *range(2, target.ndim), 1]) if target.ndim > 2 else target
@@ -114,7 +119,7 @@ def _cross_entropy(
     terms = as_eager(mul, logs, shares)
     terms = as_eager(mul, terms, weight) if weight else terms
     losses = neg(reshape(total(cast(terms, wide(terms.dtype)), [terms.ndim - 1]), terms.shape[:-1]))
-    return _reduced(losses, reduction, lambda: count_of(losses, range(losses.ndim)), terms.dtype)
+    return _reduced(losses, reduction, lambda: count_of(losses, range(losses.ndim)), _loss_dtype(terms))
 
 
 @decomposes("F.kl_div")

@@ -61,7 +61,7 @@ def _prewarm_model(subject: Callable[..., Any], model: nn.Module, args: Any, kwa
 def _variants(args: Any, kwargs: dict[str, Any], *, is_replayed: bool) -> Iterator[tuple[Any, dict[str, Any]]]:
     """The call, then those that a model treats apart: other batches, and with padding or without.
 
-    Each batch size that is replayed has a graph. A larger one drops the others', so the small ones come last.
+    Each batch size that is replayed has a graph. A larger one may drop the others', so the small ones come last.
     """
     size = next((len(x) for x in tensors_in([args, kwargs]) if x.ndim > 1 and len(x)), 0)
     largest = max(size, 2) if size else 0

@@ -86,7 +86,9 @@ def _as_reference() -> Iterator[None]:
 
 
 def _stable_topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    found: Any = [each.narrow(dim, 0, k).contiguous() for each in input.sort(dim=dim, descending=largest, stable=True)]
+    keys = input.double().masked_fill(input.isnan(), torch.nan)  # A GPU's stable sort goes by a NaN's sign.
+    indices = keys.argsort(dim=dim, descending=largest, stable=True).narrow(dim, 0, k).contiguous()
+    found: Any = input.gather(dim, indices), indices
     return torch.return_types.topk(found)
 
 

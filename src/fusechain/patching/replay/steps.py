@@ -24,6 +24,7 @@ from .snapshot import Snapshot
 GRAPHS = 32  # For one model. The one that has gone unused the longest makes room.
 ATTEMPTS = 3  # After this many steps in a row that couldn't be replayed, none is recorded until the model changes.
 LEAST_CAPACITY = 256  # Tokens. It is also how many are reserved for an answer at a time.
+SMALL_BYTES = 2**26  # Of a buffer. That is a short context of one sequence, for models of up to 8B.
 # How far a first replay may be from the model's own step, in 16 bits and in 32. This tells faults from rounding.
 LIMITS = (0.25, 0.01)
 MASKS = ("attention_mask", "decoder_attention_mask")
@@ -67,6 +68,7 @@ class Step:
         self._mask = None if inputs.mask is None else inputs.mask.new_ones(len(inputs.mask), static.capacity)
         self.arguments |= {inputs.cache_name: static.cache, inputs.mask_name: self._mask}
         self.given = [*tensors_in([self._tensors, self._mask]), *static.tensors]
+        self.is_small = static.buffers[0].untyped_storage().nbytes() <= SMALL_BYTES
         self.is_checked = False  # Against the model's own step, on a real request.
         self.replay: Callable[[], Tensor]
         self.record: Record
@@ -149,8 +151,10 @@ class Steps:
         if any(_has_hooks(module) for module in model.modules()) or any(pytorch.GLOBAL_HOOKS):
             raise NotReplayableError("it has a hook, which a replay wouldn't call")
         device, size = caches.growing_layers(cache)[0].keys.device, caches.bytes_for(cache, capacity)
-        if self._memory is None or len(self._memory) < size:  # The graphs so far have the old addresses.
-            self._steps, self._memory = {}, None
+        if self._memory is None or len(self._memory) < size:
+            # The graphs so far have the old addresses. They go, unless the memory that they hold is small.
+            self._steps = {key: x for key, x in self._steps.items() if isinstance(x, Step) and x.is_small}
+            self._memory = None
             self._memory = torch.empty(size, dtype=torch.uint8, device=device)
         step = Step(inputs, static := caches.StaticCopy(cache, capacity, self._memory))
 
