@@ -8,7 +8,7 @@ import support
 import torch
 
 from fusechain.kernel.launch import driver
-from fusechain.runtime import chunks
+from fusechain.runtime import attention, chunks
 from fusechain.runtime.plan import Plans
 from fusechain.tracing import logits
 
@@ -51,6 +51,7 @@ def kernels(request, monkeypatch):
 
     monkeypatch.setattr(driver, "load", counting_load)
     monkeypatch.setattr(Plans, "promote", lambda self, plan: (used.append(self), promote(self, plan)))
+    monkeypatch.setattr(attention, "_seen", set())  # Or `prewarm` would prepare every earlier test's attention too.
     support.LAUNCHES.clear()
     torch.manual_seed(0)
     yield support.LAUNCHES
