@@ -406,12 +406,14 @@ def test_position_biases_within_an_autocast_region():
     assert report.fused and not report.uncaptured
 
 
-def test_a_chain_that_would_take_minutes_to_compile_is_left_to_pytorch():
+def test_a_chain_that_would_take_minutes_to_compile_is_left_to_pytorch(monkeypatch):
+    monkeypatch.setattr("fusechain.runtime.routes.MOST_LOADS", 20)
+
     class Scattered(nn.Module):
         def forward(self, x):
             return sum(x.unbind(-1))
 
-    report, x = fc.patch(model := Scattered()), randn(2, 8, 130)
+    report, x = fc.patch(model := Scattered()), randn(2, 8, 21)
     with pytest.warns(UserWarning, match="fused"):
         assert torch.equal(model(x), Scattered()(x))
     assert "minutes to compile" in str(report)

@@ -28,7 +28,8 @@ from .custom_ops import Operator, empty
 from .plan import Plan, PlanWriter, build_for, check_operands
 from .runner import Runner
 
-MOST_LOADS = 128  # In a kernel. With 80 it compiles in 3 s, and with 300 in over 100 s.
+# In a kernel. 160 loads compile in 4 s, but among loops, 310 take over 100 s. So there each counts twice.
+MOST_LOADS = 200
 
 
 class Prepared(NamedTuple):
@@ -138,8 +139,13 @@ def start_compiling(traced: Trace, differentiable: Differentiable | None = None)
     device, kernels = traced.device, list[Kernel]()
     for runner, tensors, _ in launches_of(traced, differentiable):
         kernels += build_for(runner.chain, tensors, traced.values, driver.target_or_h100(device), traced.names).kernels
-    if any(sum(len(section.loads) for section in kernel.tilings) > MOST_LOADS for kernel in kernels):
+    if any(_loads(kernel) > MOST_LOADS for kernel in kernels):
         raise UnsupportedError("it reads its tensors in so many pieces that it could take minutes to compile")
     if target := driver.target_of(device):
         for kernel in kernels:
             driver.start(kernel, target, device)
+
+
+def _loads(kernel: Kernel) -> int:
+    has_loops = any(tiling.looped or section.sums_rows for section, tiling in kernel.tilings.items())
+    return sum(len(section.loads) for section in kernel.tilings) * (1 + has_loops)
