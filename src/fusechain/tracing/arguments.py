@@ -20,6 +20,7 @@ from ..internals import pytorch
 from ..steps import casts, complex_numbers
 from . import guards, numbers
 from .closure_scan import ClosureScan
+from .memory_format import IMAGE_AXES, may_be_channels_last, pattern
 from .proxy import Memory, Proxy
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -110,6 +111,17 @@ class Arguments:
                 source = reference.source(self.code)
                 self.code.require(guards.condition(self.code, reference.value, source, reference.label))
 
+    def require_memory_formats(self) -> None:
+        """Check what a plan's check of the strides passes over, where the layout of a result can depend on it."""
+        known = sizes.current()
+        for operand, proxy in zip(self.operands, self.proxies):
+            shape, x = known.hint(operand.node.shape), operand.variable
+            if len(shape) == proxy.ndim and len(shape) in IMAGE_AXES:
+                is_asked = self.has_images or known.joins_channels or shape[-1] == 1
+                if is_asked or may_be_channels_last(shape, proxy.real_strides):
+                    own = f"{self.code.constant(pattern, 'pattern')}({x}.shape, {x}.stride())"
+                    self.code.require(f"{own} == {pattern(shape, proxy.real_strides)}")
+
     def on_device(self, used: Collection[Node]) -> list[Input]:
         """The operands, with those on the host copied to the device. One that was only read as numbers is left out."""
         operands = []
@@ -196,6 +208,8 @@ class Arguments:
             memory, layout = Memory(value, self.device, twin=(memory, node)), strides.dense(value.shape)
         self.operands.append(Input(variable, tensor, node))
         self.proxies.append(Proxy.of(memory, (), layout, tensor.requires_grad))
+        if not is_complex:
+            self.proxies[-1].real_strides = steps
         return self.proxies[-1]
 
     def _host_scalar(self, tensor: torch.Tensor, variable: str, name: str) -> Proxy:

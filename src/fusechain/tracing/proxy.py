@@ -122,6 +122,7 @@ class Proxy(torch.Tensor):
     memory: Memory
     path: Path
     strides: Strides  # Those that it would have in eager PyTorch.
+    real_strides: tuple[int, ...]  # The same in the traced call, with those of an image's axes of size 1.
     tracked: bool  # Its `requires_grad`.
     is_parameter: bool = False
     attribute: Callable[[str], Any] | None = None  # For an argument, it looks up what a user has stored on that.
@@ -131,6 +132,7 @@ class Proxy(torch.Tensor):
     def of(memory: Memory, path: Path, strides: Strides, tracked: bool) -> Proxy:
         proxy = _BLANK.as_subclass(Proxy)
         proxy.memory, proxy.path, proxy.strides, proxy.tracked = memory, path, strides, tracked
+        proxy.real_strides = sizes.current().hint(strides.steps)
         memory.tracked |= tracked
         proxy._seen = (memory.value, follow(path, memory.value))
         return proxy

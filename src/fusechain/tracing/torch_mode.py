@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 from ..graph import sizes, strides
 from ..graph.chain import Store, topological
 from ..graph.errors import UnsupportedError
-from ..graph.expr import Order
 from ..graph.nodes import Copy, Detach, Empty, Gather, Node, Reshape, View, detach
 from ..graph.strides import Strides
 from ..graph.tree import leaves, map_leaves
@@ -22,6 +21,7 @@ from ..steps.arithmetic import where
 from ..steps.registry import keep_for_backward
 from . import eager, effects, numbers
 from .frames import assigned_variable, user_line
+from .memory_format import IMAGE_AXES, resized
 from .proxy import Memory, Path, Proxy, in_tracer, path_between
 
 MAX_STEPS = 2000  # Of those that eager PyTorch would launch a kernel for. A transformer block has fewer than 100.
@@ -62,8 +62,8 @@ class Tracer(TorchFunctionMode):
             if _proxies((args, kwargs)) or isinstance(result := func(*args, **kwargs), torch.Tensor):
                 raise UnsupportedError("it isn't a row operation that fuse knows; call it outside the function")
             return result
-        if (axes := _CHANNELS_LAST.get(kwargs.get("memory_format"))) and func in _TAKE_A_FORMAT and args:
-            return self._channels_last(func, args[0], axes)
+        if kwargs.get("memory_format") in _CHANNELS_LAST and func in _TAKE_A_FORMAT and args:
+            return self._channels_last(func, args[0], kwargs["memory_format"])
         if func is torch.Tensor.to:
             args = tuple(torch.device(item) if isinstance(item, str) else item for item in args)
         if not args and "input" in kwargs:
@@ -81,7 +81,7 @@ class Tracer(TorchFunctionMode):
         if torch.is_grad_enabled() and not self.grad_mode and any(proxy.tracked for proxy in proxies):
             raise UnsupportedError("the function switches gradients on; do that outside it")
         given = map_leaves(_unwrapped, (args, {_SYNONYMS.get(key, key): item for key, item in kwargs.items()}))
-        result, orders = _build(decomposition, *given), None
+        result, examples = _build(decomposition, *given), list[torch.Tensor]()
         if isinstance(result, Store):
             path = path_between(given[0][0], result.target, View | Gather)
             self._write(args[0], path or (), result, proxies)
@@ -94,7 +94,7 @@ class Tracer(TorchFunctionMode):
                     sizes.current().pin(own)
         if decomposition.probe and proxies and not (decomposition.kind == "maybe view" and result is proxies[0].node):
             probe = func if decomposition.probe is True else decomposition.probe
-            result, orders = self._as_in_eager(result, decomposition, given, probe, call, destination is not None)
+            result, examples = self._as_in_eager(result, decomposition, given, probe, call, destination is not None)
         if destination is not None:
             if result.dtype == torch.bool and destination.tracked and torch.is_grad_enabled():
                 raise UnsupportedError("a truth value written over a value that has a gradient")
@@ -103,18 +103,25 @@ class Tracer(TorchFunctionMode):
                 raise UnsupportedError("bounds of a wider dtype in place, which PyTorch's devices treat differently")
             self._write(destination, (), Store(destination.node, casts.cast(result, destination.dtype)), proxies)
             return destination
-        places = iter(orders or ())
-        return map_leaves(
-            lambda node: self._proxy(node, decomposition, proxies, next(places, None), names_device), result
+        may_be_view = decomposition.kind == "view" or (
+            decomposition.kind == "maybe view" and result is not proxies[0].node
         )
+        if may_be_view and not examples and _is_image_view(result, proxies[0]):
+            examples = eager.views_of(func, call)
+        each = iter(examples)
+        return map_leaves(lambda x: self._proxy(x, decomposition, proxies, next(each, None), names_device), result)
 
-    def _channels_last(self, func: Callable[..., Any], x: Proxy, axes: int) -> Any:
-        if x.ndim != axes:
+    def _channels_last(self, func: Callable[..., Any], x: Proxy, memory_format: torch.memory_format) -> Any:
+        if x.ndim != (axes := _CHANNELS_LAST[memory_format]):
             raise RuntimeError(f"this memory format needs a tensor with {axes} axes, but got {x.ndim}")
         sizes.current().meets_image = True
         moved = self._call(torch.movedim, (x, 1, -1), {})
         packed = self._call(func, (moved,), {"memory_format": torch.contiguous_format})
-        return x if packed is moved else self._call(torch.movedim, (packed, -1, 1), {})
+        if packed is moved:
+            return x
+        image = self._call(torch.movedim, (packed, -1, 1), {})
+        image.real_strides = eager.views_of(func, ((x,), {"memory_format": memory_format}))[0].stride()
+        return image
 
     def _as_in_eager(
         self,
@@ -124,8 +131,8 @@ class Tracer(TorchFunctionMode):
         probe: Callable[..., Any],
         call: Any,
         is_in_place: bool,
-    ) -> tuple[Any, list[Order]]:
-        """Raise what PyTorch would raise. Returns the result in PyTorch's dtypes, and the order of each one's axes."""
+    ) -> tuple[Any, list[torch.Tensor]]:
+        """Raise what PyTorch would raise. Returns the result in PyTorch's dtypes, and PyTorch's own tiny results."""
         has_halves = any(proxy.dtype in (torch.float16, torch.bfloat16) for proxy in _proxies(call))
         is_listed = decomposition.kind == "product" or (has_halves and decomposition.kind == "new")
         may_autocast = is_listed and self.device.type != "meta"
@@ -134,12 +141,13 @@ class Tracer(TorchFunctionMode):
         needs_device = is_autocast or (decomposition.asks_device and self.device.type == "cuda")
         answer = eager.ask(probe, call, self.device, needs_device=needs_device)
         self.saved.update(answer.saved)
-        if is_autocast and not is_in_place and _dtypes(result) != answer.dtypes:
-            dtype = answer.dtypes[0] if decomposition.kind == "product" else None
+        dtypes = _dtypes(answer.results)
+        if is_autocast and not is_in_place and _dtypes(result) != dtypes:
+            dtype = dtypes[0] if decomposition.kind == "product" else None
             result = _build(decomposition, *map_leaves(lambda leaf: _autocast(leaf, dtype), given))
-        if not is_in_place and _dtypes(result) != answer.dtypes:
-            raise UnsupportedError(f"this form of the call, which gives {answer.dtypes[0]} in PyTorch")
-        return result, answer.orders
+        if not is_in_place and _dtypes(result) != dtypes:
+            raise UnsupportedError(f"this form of the call, which gives {dtypes[0]} in PyTorch")
+        return result, answer.results
 
     @property
     def _is_paused(self) -> bool:
@@ -183,15 +191,19 @@ class Tracer(TorchFunctionMode):
         self._count(store.value, operands[1:])
 
     def _proxy(
-        self, node: Node, decomposition: Decomposition, operands: list[Proxy], order: Order | None, moves: bool
+        self, node: Node, decomposition: Decomposition, operands: list[Proxy], example: Any, moves: bool
     ) -> Proxy:
+        """The `example`, if there is one, lies in memory as PyTorch's result does."""
         tracked = torch.is_grad_enabled() and any(operand.tracked for operand in operands)
         tracked &= (node.dtype.is_floating_point or node.dtype.is_complex) and not isinstance(node, Detach)
         tracked &= decomposition.kind != "factory"
         memory = Memory(node, self.device)
+        shape = sizes.current().hint(node.shape)
+        order = None if example is None else eager.order_of(example, shape)
         if decomposition.kind in ("view", "maybe view") and not (moves and operands[0].device != self.device):
             source = operands[0]
             if (view := self._view(node, decomposition, source, tracked)) is not None:
+                view.real_strides = view.real_strides if example is None or view is source else example.stride()
                 return view
             memory.copy_of = source.memory if not isinstance(node, Gather) else None
             is_part = (
@@ -216,7 +228,9 @@ class Tracer(TorchFunctionMode):
             memory.value = replace(memory.value, label=label)
         layout = strides.dense(node.shape, order)
         memory.order = layout.order
-        return Proxy.of(memory, (), layout, tracked)
+        proxy = Proxy.of(memory, (), layout, tracked)
+        proxy.real_strides = proxy.real_strides if example is None else resized(example.shape, example.stride(), shape)
+        return proxy
 
     def _view(self, node: Node, decomposition: Decomposition, source: Proxy, tracked: bool) -> Proxy | None:
         """The result, if it certainly shares the memory of `source`."""
@@ -239,6 +253,13 @@ class Tracer(TorchFunctionMode):
                 raise RuntimeError("this view needs other strides than the tensor has; use reshape")
             layout = found or strides.dense(step.shape)
         return Proxy.of(source.memory, source.path + path, layout, tracked) if path else None
+
+
+def _is_image_view(result: Any, source: Proxy) -> bool:
+    """Whether it is a view or a reshape of a tensor that may be channels-last, or one that gives an image."""
+    nodes = list(leaves(result))
+    is_image = eager.has_real_layout(source) or any(node.ndim in IMAGE_AXES for node in nodes)
+    return is_image and all(path_between(source.node, node) is not None for node in nodes)
 
 
 def _proxies(tree: Any) -> list[Proxy]:

@@ -87,6 +87,7 @@ def _trace(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arguments
             arguments.require_captured(scan := ClosureScan(given))  # The call may have imported modules.
         for condition in _mode_conditions(function, scan, variables, arguments, tracer):
             arguments.code.require(condition)
+        arguments.require_memory_formats()
         has_image = any(_is_image(operand, known) for operand in arguments.operands)
         return _finish(name, returned, arguments, tracer, known), has_image
     finally:

@@ -1,0 +1,38 @@
+"""Where PyTorch's layouts depend on more than the order of the axes.
+
+`cat`, padding and the operations on images give a channels-last result if their operands pass a test of the strides.
+That test also reads the strides of axes of size 1, and it fails for an empty image and for some slices with a step.
+So ``pixels.permute(2, 0, 1)[None]`` has its channels last in memory, and is padded to a contiguous image all the same.
+A trace follows the real strides of such tensors, and its plan serves only calls whose strides have the same pattern.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+IMAGE_AXES = (4, 5)
+
+
+def may_be_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    if len(shape) not in IMAGE_AXES:
+        return False
+    # Two axes have the same stride only if one has size 1. It then counts as the inner one.
+    return 0 < strides[1] < strides[-1] or (strides[1] == strides[-1] and shape[1] == 1 < max(shape[2:]))
+
+
+def resized(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> tuple[int, ...]:
+    """Strides for another shape, in the same order. They leave a gap, or fall short, wherever these do."""
+    new, span, new_span = [0] * len(shape), 1, 1
+    for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis] > 1, -axis)):
+        if stride := strides[axis]:
+            new[axis] = max(new_span + (stride > span) - (stride < span), 1)
+            span, new_span = stride * max(shape[axis], 1), new[axis] * max(new_shape[axis], 1)
+    return tuple(new)
+
+
+@functools.lru_cache(1024)
+def pattern(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    """A shape with sizes of 2 at most, and its strides. PyTorch treats tensors of one pattern alike."""
+    tiny = tuple(min(size, 2) for size in shape)
+    return tiny, resized(shape, strides, tiny)

@@ -1,0 +1,95 @@
+"""Results lie in memory as eager PyTorch's do, also where an empty axis, one of size 1 or a step decides that."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, eager
+from test_random_chains import COUNT
+
+import fusechain as fc
+
+
+def channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
+
+
+def whole_numbers(*shape):
+    return torch.randint(-3, 4, shape, device=DEVICE).float()
+
+
+def assert_alike(found, expected):
+    torch.testing.assert_close(found, expected)
+    if expected.numel():
+        assert all(a == b or size == 1 for a, b, size in zip(found.stride(), expected.stride(), expected.shape))
+
+
+BEFORE = [
+    lambda x: x / 2,
+    lambda x: x + x,
+    lambda x: x.half().float(),
+    lambda x: x.clone(),
+    lambda x: x.sum(tuple(range(2, x.ndim)), keepdim=True),
+    lambda x: x - x.sum(1, keepdim=True),
+    lambda x: x[:, :1],
+    lambda x: x[:, :, :1],
+    lambda x: x[:, :, ::2],
+    lambda x: x[..., ::2],
+    lambda x: x.flatten(2).unflatten(2, x.shape[2:]),
+    lambda x: x[0][None],
+    lambda x: x[:, :, 0] if x.ndim == 5 else x.unsqueeze(2),
+    channels_last,
+]
+BY_FORMAT = [
+    lambda x: torch.cat([x, -x], 1),
+    lambda x: torch.cat([x, -x], -1),
+    lambda x: torch.cat([x[:, :, :1] * 2, x[:, :, 1:]], 2),
+    lambda x: torch.stack([x, x], 2),
+    lambda x: F.pad(x, (1, 1, 1, 1)),
+    lambda x: F.pad(x, (1, 1) * (x.ndim - 2), "replicate"),
+    lambda x: F.interpolate(x, scale_factor=2.0),
+    lambda x: x * 2,
+]
+LAYOUTS = [
+    lambda x: x,
+    channels_last,
+    lambda x: channels_last(x)[0][None],
+    lambda x: channels_last(x).view(x.shape),
+    lambda x: channels_last(x)[:, :, ::2],
+]
+
+
+@pytest.mark.parametrize("seed", range(COUNT // 4))
+def test_random_views_and_sizes(seed, kernels):
+    rng = random.Random(seed)
+    steps, axes = [*rng.choices(BEFORE, k=rng.randint(0, 2)), rng.choice(BY_FORMAT)], rng.choice([2, 2, 3])
+
+    def chain(x):
+        for step in steps:
+            x = step(x)
+        return x
+
+    fused, channels = fc.fuse(chain), rng.choice([1, 4, 4, 4])
+    for _ in range(3):  # A later call may meet the plan of an earlier one.
+        x = rng.choice(LAYOUTS)(whole_numbers(rng.choice([1, 2]), channels, *rng.choices([1, 1, 2, 3], k=axes)))
+        assert_alike(fused(x), eager(chain, x))
+    assert kernels
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda x: torch.cat([x[:, :, :1] * 2, x[:, :, 1:]], 2),
+        lambda x: torch.cat([x, torch.cat([x[:, :, -1:], x], 2)[:, :, ::2]], 2),
+        lambda x: F.pad(x[0][None] / 255, (1, 1, 1, 1)),
+        lambda x: x.roll(1, 2),
+    ],
+    ids=["an empty part", "a step", "a batch of one", "roll"],
+)
+def test_one_function_at_several_numbers_of_frames(chain, kernels):
+    fused = fc.fuse(chain)
+    for frames in (3, 1, 4):
+        x = channels_last(whole_numbers(1, 4, frames, 2, 3))
+        assert_alike(fused(x), eager(chain, x))
+    assert kernels
