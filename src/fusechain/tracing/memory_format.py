@@ -24,10 +24,12 @@ def may_be_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
 def resized(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> tuple[int, ...]:
     """Strides for another shape, in the same order. They leave a gap, or fall short, wherever these do."""
     new, span, new_span = [0] * len(shape), 1, 1
+    inner, new_inner = 0, 0  # The strides of the axis before.
     for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis] > 1, -axis)):
         if stride := strides[axis]:
-            new[axis] = max(new_span + (stride > span) - (stride < span), 1)
-            span, new_span = stride * max(shape[axis], 1), new[axis] * max(new_shape[axis], 1)
+            new[axis] = max(new_span + (stride > span) - (stride < span), new_inner + (stride > inner))
+            inner, new_inner = stride, new[axis]
+            span, new_span = inner * max(shape[axis], 1), new_inner * max(new_shape[axis], 1)
     return tuple(new)
 
 
