@@ -6,6 +6,7 @@ attention written out in fp32, which is several times slower. The chain that mak
 
 from __future__ import annotations
 
+import functools
 import inspect
 
 import torch.nn.functional as F
@@ -24,6 +25,7 @@ ATTENTION = inspect.signature(
 
 
 def prepare(graph: fx.Graph) -> None:
+    keeps_layouts = functools.cache(lambda: switches_modes(classify(graph)))
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         given, result = ATTENTION.bind(*node.args, **node.kwargs), value_of(node)
         mask = given.arguments.get("attn_mask")
@@ -33,7 +35,7 @@ def prepare(graph: fx.Graph) -> None:
             continue
         bias, eager = example(value_of(mask)), example(result)
         if mask.op != "placeholder" and bias.dtype == result.dtype and bias.ndim == 4 and min(bias.stride()[2:]) > 1:
-            if switches_modes(classify(graph)):
+            if keeps_layouts():
                 return
             with graph.inserting_before(node):
                 given.arguments["attn_mask"] = adder(node)("contiguous", mask)

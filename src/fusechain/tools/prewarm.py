@@ -59,26 +59,29 @@ def _prewarm_model(subject: Callable[..., Any], model: nn.Module, args: Any, kwa
 
 
 def _variants(args: Any, kwargs: dict[str, Any], *, is_replayed: bool) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The call, then those that a model treats apart: other batches, and with padding or without.
-
-    Each batch size that is replayed has a graph. A larger one may drop the others', so the small ones come last.
-    """
+    """The call, then those that a model treats apart: other batches, and with padding or without."""
     size = next((len(x) for x in tensors_in([args, kwargs]) if x.ndim > 1 and len(x)), 0)
-    largest = max(size, 2) if size else 0
-    smaller = range(min(largest - 1, SMALL_BATCHES), 0, -1) if is_replayed else [1] * (size > 1)
 
     def rebatched(batch: int, x: Any) -> Any:
         if batch == size or not (isinstance(x, Tensor) and x.shape[:1] == (size,)):
             return x
         return x[:batch].clone() if batch < size else torch.cat([x, x])
 
-    for batch in (*dict.fromkeys([size, largest]), *smaller):
+    for batch in _batches(size, is_replayed=is_replayed):
         given, named = map_leaves(partial(rebatched, batch), (args, kwargs))
         yield given, named
         if isinstance(mask := named.get("attention_mask"), Tensor) and mask.ndim == 2 and mask.numel():
             other = torch.ones_like(mask)
             other[0, 0] = not mask.all()
             yield given, named | {"attention_mask": other}
+
+
+def _batches(size: int, *, is_replayed: bool) -> list[int]:
+    """The given size first. A capture treats 1 apart from the others, and each size that is replayed has a graph."""
+    if size == 1:
+        return [1, 2, 1] if is_replayed else [1, 2]  # A larger batch may drop the graphs of the smaller ones.
+    most = SMALL_BATCHES if is_replayed else 1
+    return [size, *range(min(size - 1, most), 0, -1)]
 
 
 def _shared_by_a_batch(traced: Trace) -> Iterator[list[int]]:
