@@ -215,7 +215,7 @@ def test_the_module_loads_its_twins_state():
 
 
 @pytest.mark.parametrize("width", [24, 5000])
-def test_a_transposed_stream(width):
+def test_a_transposed_stream(width, kernels):
     def block(h, x, w):
         h = h + x
         return F.layer_norm(h, (width,), w), h
@@ -223,6 +223,34 @@ def test_a_transposed_stream(width):
     fused = fc.fuse(block)
     args = [randn(2, width, 12, dtype=FP32).transpose(1, 2), randn(2, 12, width, dtype=FP32), randn(width, dtype=FP32)]
     assert_agrees(fused(*args), block(*args))
+    assert len(kernels) == 1 + (width > 1024)  # A first launch turns wide rows.
     assert fused(*args)[1].stride() == args[0].stride()
     assert_agrees(gradients(fused, args), eager(gradients, block, args))
     assert all(fc.explain(block, *args).compile())
+
+
+@pytest.mark.parametrize(
+    ("block", "launches"),
+    [
+        (lambda h, x: F.rms_norm(h + x, h.shape[-1:]), 2),
+        (lambda h, x: (F.layer_norm(s := h + x * 2, h.shape[-1:]) * x, s, s + 1), 1),
+        (lambda h, x: (F.layer_norm(s := h + x, h.shape[-1:]) * s, s[:, 1:]), 2),
+        (lambda h, x: (x + h).softmax(-1), 2),
+        (lambda h, x: F.layer_norm(h.add_(x), h.shape[-1:]), 1),
+    ],
+)
+def test_other_chains_over_a_wide_transposed_stream(block, launches):
+    check(fc.fuse(block), randn(2, 1100, 5, dtype=FP32).mT, randn(2, 5, 1100, dtype=FP32), launches=launches)
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_the_second_pass_of_a_group_norm_reads_the_residuals_sum(is_last, kernels):
+    def block(x, residual, w):
+        h = x + per_channel(w, x) + residual
+        return F.group_norm(h, 4, w) + h, h
+
+    args = [*(image(2, CHANNELS, 4, 6, is_last=is_last) for _ in range(2)), randn(CHANNELS, dtype=FP32)]
+    check(fused := fc.fuse(block), *args, launches=3)
+    first, _, second = kernels
+    assert "residual_ptr" in first.source and "residual_ptr" not in second.source
+    assert_agrees(gradients(fused, args), eager(gradients, block, args))

@@ -1,8 +1,8 @@
 """Divide a chain into kernels, with scratch buffers between them, and turn its reductions into folds.
 
-Most chains are one kernel. Before it come launches for the parts of long rows, for products, and for sums across rows
-that it needs. After it comes one that finishes its other sums across rows. No atomics are involved, so a result is the
-same on every run.
+Most chains are one kernel. Before it come launches for the parts of long rows, for products, for turning a
+transposed stream, and for sums across rows that it needs. After it comes one that finishes its other sums across rows.
+No atomics are involved, so a result is the same on every run.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ from ..graph.expr import Expr, Shape
 from ..graph.nodes import Buffer, Fold, Node, Product, Reduction, State, buffer, fold, reshape
 from ..steps.arithmetic import add
 from ..steps.casts import cast
-from ..steps.moments import is_moment
 from ..steps.quantization import as_saturation
 from ..steps.reductions import is_sum
 from ..steps.registry import with_size
 from ..steps.views import narrow
+from . import early_values
 from .products import Products
 from .target import Target
 
@@ -52,25 +52,24 @@ class Stage(NamedTuple):
 class Partition:
     def __init__(self, chain: Chain, values: Mapping[Expr, Any], target: Target) -> None:
         self._target, self.products = target, Products(chain, values, target)
-        plain = [
-            x for x in chain.stores if x.target in chain.outputs and base(x.target).order == tuple(range(x.target.ndim))
-        ]
-        self._outputs = {store.value: base(store.target) for store in plain}
+        self._outputs = {store.value: base(store.target) for store in chain.stores if store.target in chain.outputs}
         self.scratch: list[Buffer] = []
-        self._ready: dict[Node, int] = {}  # For a scratch buffer, the first stage that can read it.
+        self._ready: dict[Node, int] = {}  # For a buffer that is stored early, the first stage that can read it.
         self._early: dict[int, list[Store]] = defaultdict(list)
         self._results: dict[Any, State] = {}
         self._partials = list[Node]()  # The buffers of partial sums.
         nodes = chain.nodes()
         summed, spread = after_row_sums(nodes)
-        self._stored = _stored_before_rows(chain, summed, spread)
+        self._stored = early_values.around_row_sums(chain, summed, spread)
+        self._turned = early_values.turned(chain, target.tuning.plain.widest_unturned)
         self._early_sums = set(topological([*self._stored, *self.products.stored]))
         # An early sum of other sums reads them finished.
         self._stored |= summed.intersection(x.operands[0] for x in self._early_sums if sums_rows(x))
         self._widest_store = max((expr.factors(expr.product(*x.value.shape))[0] for x in chain.stores), default=0)
         self._has_long_state = any(isinstance(x, Reduction) and _has_state(x) and self._is_long(x) for x in nodes)
         new = rewrite(nodes, self._rewritten)
-        stores = [Store(new[x.target], new[x.value]) for x in chain.stores if new[x.value] is not x.target]
+        stores = [Store(new[x.target], new[x.value]) for x in chain.stores if x.target not in self._ready]
+        stores = self._read_back(stores, [new[x] for x in early_values.before_second_pass(chain, summed, spread)])
         stores = self._after_their_rows(stores)
         self.stages = []
         for number, early in sorted(self._early.items()):
@@ -87,11 +86,14 @@ class Partition:
             thin = ThinProduct((x, weight), node.shape, torch.float32, self.products.rows[old])
             node = replace(cast(add(thin, cast(bias[0], thin.dtype)) if bias else thin, node.dtype), label=node.label)
         node = as_saturation(node)
-        if old not in self.products.stored and old not in self._stored:
+        needs_plain_rows = old in self.products.stored or old in self._turned
+        if not (needs_plain_rows or old in self._stored):
             return node
-        kept = self._outputs.get(old) or self._buffer(old.label or "kept", node.shape, node)
-        self._store_early([Store(kept, node)], [kept])
-        return kept
+        kept = [self._outputs[old]] if old in self._outputs else []
+        if not kept or (needs_plain_rows and kept[0].order != tuple(range(node.ndim))):
+            kept = [self._buffer(old.label or "kept", node.shape, node), *kept * (old in self._turned)]
+        self._store_early([Store(target, node) for target in kept], kept)
+        return kept[0]
 
     def _buffer(self, name: str, shape: Shape, like: Node) -> Buffer:
         self.scratch.append(buffer(f"{name}_{len(self.scratch) + 1}" if self.scratch else name, shape, like.dtype))
@@ -129,6 +131,15 @@ class Partition:
         before, splits = set(topological(operands)), self._new_splits()  # Equally many, for one loop to add up.
         new = rewrite(topological(results), summed)
         return [new[x] for x in results]
+
+    def _read_back(self, stores: list[Store], results: Sequence[Node]) -> list[Store]:
+        """An earlier launch makes the stores of these `results`. Returns the others, which read them from there."""
+        early = [store for store in stores if store.value in results and isinstance(store.target, Buffer)]
+        kept = {store.value: store.target for store in early}
+        for store in early:
+            self._store_early([store], [store.target])
+        new = rewrite(topological(store.value for store in stores), lambda old, node: kept.get(old, node))
+        return [Store(store.target, new[store.value]) for store in stores if store not in early]
 
     def _after_their_rows(self, stores: list[Store]) -> list[Store]:
         """Where each row comes down to a few values, as in a loss, an earlier launch stores those.
@@ -240,14 +251,3 @@ def _crosses_rows(node: Node) -> TypeGuard[Fold]:
 
 def _has_state(node: Reduction) -> bool:
     return len(node.reducer.start(*node.operands)) > 1
-
-
-def _stored_before_rows(chain: Chain, summed: set[Node], spread: set[Node]) -> set[Node]:
-    """The values around sums across rows that an earlier launch must store."""
-    # The other results of those sums go with them, so that the kernel over the rows does nothing else.
-    results = summed.intersection(store.value for store in chain.stores) if spread else set()
-    # What meets a finished sum is needed after the main kernel, which may have changed its source in place.
-    met = {x for node in summed if not sums_rows(node) for x in node.operands if x not in summed}
-    met |= set(filter(is_moment, summed))  # It meets its operand's first value.
-    changed = {x for x in met if chain.written and not set(chain.written).isdisjoint(topological([x]))}
-    return spread | results | changed

@@ -146,6 +146,12 @@ class Footprint:
         return self.fullness <= self.limits.sparse_fullness and self.vector >= 4
 
     @property
+    def is_three_quarters(self) -> bool:
+        """Whether its kernel only reduces narrow rows that fill three quarters of their block, such as 96 channels."""
+        is_narrow_norm = self.section.folds and not self.section.sums_rows and self.width < self.limits.narrow_width
+        return bool(is_narrow_norm) and self.fullness == 3 / 4 and len(self.launch) == 1
+
+    @property
     def is_wide_sum(self) -> bool:
         """Its totals leave room for only a few programs on each processor."""
         return self.section.sums_rows and bool(self.section.folds) and self.width > self.limits.narrow_width

@@ -276,6 +276,8 @@ def _with_more_rows(tile: Footprint) -> Footprint:
         budget = limits.summing_thread_bytes * threads if tile.fullness > limits.summing_fullness else 0
     elif tile.section.groups and not tile.section.sums_rows:  # More rows share the loads of their sample's tables.
         budget *= 2
+    elif tile.is_three_quarters:  # Wrapped in quarters, its padding costs no instructions.
+        budget = int(budget * limits.quarter_excess)
     # A tile may be far larger than what it loads, as where a row's one gradient is spread over its columns.
     fitting = budget // max(tile.moved(tile.streams), tile.largest)
     rows = max(power_of_two(fitting + 1) // 2, tile.least // tile.largest, 1)

@@ -39,6 +39,7 @@ class Thresholds:
     # Narrow rows that share a program.
     divided_rows: int = 4  # For each thread, if a row's place takes a division. With 64, compiling takes minutes.
     flat_elements: int = 8  # The same where a row is one element, as in a flat row: 89% against 56% with 4.
+    quarter_excess: float = 1.25  # Times `program_bytes`, to wrap a row in quarters: 97% against 84% at width 96.
     least_run: int = 32  # Of neighbours that a row's threads take together. Shorter runs are slow to load.
     summing_thread_bytes: int = 192  # More rows hide the waits of a wide sum across rows: 87% against 84%.
     summing_fullness: float = 0.8  # A tile with more padding than this gets no more rows: 87% against 74%.
@@ -64,6 +65,7 @@ class Thresholds:
     transposed_thread_elements: int = 64  # Where columns are reduced: 76% against 65% with half as many.
     fewest_transposed_rows: tuple[int, ...] = (16, 8)  # `by_count` of 1,024 columns. Sixteen fill a sector of 32 bytes.
     widest_transposed: int = 2048  # A wider row is looped over, unless it is changed in place.
+    widest_unturned: int = 1024  # Past it, a first launch turns a residual's sum: 59% against 43% for LayerNorm.
     looped_transposed_rows: int = 32
     transposed_step: int = 256
 
