@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from dataclasses import replace
@@ -11,6 +12,8 @@ from fusechain.kernel.launch import driver
 from fusechain.runtime import attention, chunks
 from fusechain.runtime.plan import Plans
 from fusechain.tracing import logits
+
+gc.set_threshold(20_000)  # With the default of 700, Python's collector takes 6% of the tests' time.
 
 
 def pytest_collection_modifyitems(items):

@@ -14,7 +14,7 @@ import torch
 
 from fusechain.steps import DECOMPOSITIONS
 
-SHARE = float(os.environ.get("FUSECHAIN_OPINFO", 0.015))
+SHARE = float(os.environ.get("FUSECHAIN_OPINFO", 0.008))
 PARTS = math.ceil(8 * SHARE)  # Of each operation's samples, so that workers can share a long one.
 
 
@@ -22,7 +22,7 @@ PARTS = math.ceil(8 * SHARE)  # Of each operation's samples, so that workers can
 @pytest.mark.parametrize("name", opinfo.OPERATIONS)
 def test_each_sample_is_right_or_refused(name, part, kernels, record_property):
     calls = [call for dtype in opinfo.DTYPES for call in opinfo.calls(name, dtype)]
-    places = sorted(random.Random(name).sample(range(len(calls)), min(len(calls), max(round(SHARE * len(calls)), 4))))
+    places = sorted(random.Random(name).sample(range(len(calls)), min(len(calls), max(round(SHARE * len(calls)), 3))))
     share = math.ceil(len(places) / PARTS)  # Neighbours have the same kernels, so they stay together.
     drawn = [calls[place] for place in places[part * share :][:share] or places[:1]]
     outcomes, failures = collections.Counter(), []

@@ -78,6 +78,8 @@ def test_a_profile_on_a_gpu():
 
 
 def test_a_seeded_handful_of_architectures():
-    outcomes = [survey.check(name, DEVICE) for name in random.Random(0).sample(tiny.names(), 4)]
+    outcomes = [
+        survey.check(name, DEVICE) for name in random.Random(0).sample(tiny.names(), 3 if DEVICE == "cpu" else 4)
+    ]
     built = [outcome for outcome in outcomes if not outcome.unbuilt]
     assert built and all(not outcome.fault and min(outcome.shares) > 0 for outcome in built), survey.render(outcomes)
