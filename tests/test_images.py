@@ -236,6 +236,7 @@ def test_a_transposed_stream(width, kernels):
         (lambda h, x: (F.layer_norm(s := h + x * 2, h.shape[-1:]) * x, s, s + 1), 1),
         (lambda h, x: (F.layer_norm(s := h + x, h.shape[-1:]) * s, s[:, 1:]), 2),
         (lambda h, x: (x + h).softmax(-1), 2),
+        (lambda h, x: (h * x).sum(-1), 1),
         (lambda h, x: F.layer_norm(h.add_(x), h.shape[-1:]), 1),
     ],
 )

@@ -93,3 +93,38 @@ def test_one_function_at_several_numbers_of_frames(chain, kernels):
         x = channels_last(whole_numbers(1, 4, frames, 2, 3))
         assert_alike(fused(x), eager(chain, x))
     assert kernels
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [lambda q, gate: q * gate.sigmoid(), lambda q, gate: torch.cat([q, q * gate], 1)],
+    ids=["a gate for each head", "a prefix"],
+)
+def test_a_language_models_sizes_of_one_need_no_new_plan(chain, kernels):
+    fused = fc.fuse(chain)
+    for batch, tokens in [(2, 5), (2, 1), (1, 5), (1, 1)]:
+        q, gate = whole_numbers(batch, tokens, 3, 8), whole_numbers(batch, tokens, 3, 1)
+        assert_alike(fused(q, gate), eager(chain, q, gate))
+    assert len(fused.fused.plans.recent) == 1
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2], ids=["contiguous", "channels-last"])
+def test_images_of_open_sizes_under_torch_compile_and_export(layout, kernels):
+    class Block(torch.nn.Module):
+        def forward(self, x, gate):
+            return fused(x, gate)
+
+    def chain(x, gate):
+        return F.pad(torch.cat([x, x * gate], 1), (1, 1, 1, 1))
+
+    fused, graphs = fc.fuse(chain), []
+    calls = [(layout(whole_numbers(n, 4, n + 3, 6)), whole_numbers(n, 4, n + 3, 1)) for n in (2, 3)]
+    compiled = torch.compile(
+        Block(), backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True, fullgraph=True
+    )
+    axes = {0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC}
+    exported = torch.export.export(Block(), calls[0], dynamic_shapes=(axes, axes)).module()
+    for args in calls:
+        assert_alike(compiled(*args), eager(chain, *args))
+        assert_alike(exported(*args), eager(chain, *args))
+    assert len(graphs) == 1 and len(kernels) == 4

@@ -25,7 +25,7 @@ class Sizes:
         self.reduced: set[Expr] = set()
         self.meets_image = False  # Whether it has used an operation that is only for images, such as a group norm.
         self.meets_channel_table = False
-        self.joins_channels = False  # Whether it has used `cat` along axis 1.
+        self.joins_channels = False  # Whether it has used `cat` along axis 1 of what may be images.
         self.are_read = False  # Whether the function gets plain numbers, each with a guard, and no stand-ins.
 
     def new(self, hint: float, *, width: bool = False) -> Expr:

@@ -48,10 +48,14 @@ def turned(chain: Chain, widest: int) -> set[Node]:
         rest = [node for x in chain.stores if x.value is not value for node in (base(x.target), x.value)]
         return not any(map(is_transposed, topological(rest, lambda node: () if node is value else node.operands)))
 
-    if not any(map(is_transposed, chain.inputs)):
-        return set()
-    sums = [x for x in topological(reductions[0].operands) if x.shape == shape and _has_several_sources(x)]
-    return set(sorted(filter(leaves_plain_rows, reversed(sums)), key=lambda node: node.dtype.itemsize)[:1])
+    transposed = next(filter(is_transposed, chain.inputs), None)
+    if transposed is None or not any(
+        x.value.shape == shape and reductions[0] in topological([x.value]) for x in chain.stores
+    ):
+        return set()  # A chain that only reduces its rows reads them once as it is.
+    # Of the values on the way to the first reduction, take the last that is as narrow as the stream.
+    values = [x for x in topological(reductions[0].operands) if x.shape == shape and x.dtype == transposed.dtype]
+    return set([x for x in values if _has_several_sources(x) and leaves_plain_rows(x)][-1:])
 
 
 def _has_several_sources(node: Node) -> bool:

@@ -69,7 +69,9 @@ class Partition:
         self._has_long_state = any(isinstance(x, Reduction) and _has_state(x) and self._is_long(x) for x in nodes)
         new = rewrite(nodes, self._rewritten)
         stores = [Store(new[x.target], new[x.value]) for x in chain.stores if x.target not in self._ready]
-        stores = self._read_back(stores, [new[x] for x in early_values.before_second_pass(chain, summed, spread)])
+        sums = {new[x] for x in early_values.before_second_pass(chain, summed, spread)}
+        early = [store for store in stores if store.value in sums and isinstance(store.target, Buffer)]
+        stores = self._read_back(stores, early, {store.value: store.target for store in early}) if early else stores
         stores = self._after_their_rows(stores)
         self.stages = []
         for number, early in sorted(self._early.items()):
@@ -86,14 +88,16 @@ class Partition:
             thin = ThinProduct((x, weight), node.shape, torch.float32, self.products.rows[old])
             node = replace(cast(add(thin, cast(bias[0], thin.dtype)) if bias else thin, node.dtype), label=node.label)
         node = as_saturation(node)
-        needs_plain_rows = old in self.products.stored or old in self._turned
-        if not (needs_plain_rows or old in self._stored):
+        if old not in self.products.stored and old not in self._stored and old not in self._turned:
             return node
-        kept = [self._outputs[old]] if old in self._outputs else []
-        if not kept or (needs_plain_rows and kept[0].order != tuple(range(node.ndim))):
-            kept = [self._buffer(old.label or "kept", node.shape, node), *kept * (old in self._turned)]
-        self._store_early([Store(target, node) for target in kept], kept)
-        return kept[0]
+        kept = output = self._outputs.get(old)
+        is_plain = output and output.order == tuple(range(node.ndim))
+        if not (kept and is_plain):
+            kept = self._buffer(old.label or "kept", node.shape, node)
+        # The launch that turns a transposed result stores it too, so that the main kernel has only plain rows.
+        targets = [kept, output] if output and not is_plain and old in self._turned else [kept]
+        self._store_early([Store(target, node) for target in targets], targets)
+        return kept
 
     def _buffer(self, name: str, shape: Shape, like: Node) -> Buffer:
         self.scratch.append(buffer(f"{name}_{len(self.scratch) + 1}" if self.scratch else name, shape, like.dtype))
@@ -132,12 +136,9 @@ class Partition:
         new = rewrite(topological(results), summed)
         return [new[x] for x in results]
 
-    def _read_back(self, stores: list[Store], results: Sequence[Node]) -> list[Store]:
-        """An earlier launch makes the stores of these `results`. Returns the others, which read them from there."""
-        early = [store for store in stores if store.value in results and isinstance(store.target, Buffer)]
-        kept = {store.value: store.target for store in early}
-        for store in early:
-            self._store_early([store], [store.target])
+    def _read_back(self, stores: list[Store], early: list[Store], kept: Mapping[Node, Node]) -> list[Store]:
+        """Make the `early` stores in an earlier launch. Returns the others, which read each `kept` value's buffer."""
+        self._store_early(early, list(kept.values()))
         new = rewrite(topological(store.value for store in stores), lambda old, node: kept.get(old, node))
         return [Store(store.target, new[store.value]) for store in stores if store not in early]
 
@@ -160,9 +161,7 @@ class Partition:
         if is_nested or is_in_place:
             return stores
         kept: dict[Node, Node] = {term: self._buffer("terms", term.shape, term) for term in terms}
-        self._store_early([*early, *(Store(target, term) for term, target in kept.items())], list(kept.values()))
-        new = rewrite(nodes, lambda old, node: kept.get(old, node))
-        return [Store(store.target, new[store.value]) for store in stores if store not in early]
+        return self._read_back(stores, [*early, *(Store(target, term) for term, target in kept.items())], kept)
 
     def _is_unfinished(self, node: Node) -> TypeGuard[Fold]:
         return _crosses_rows(node) and node.operands[0] not in self._partials

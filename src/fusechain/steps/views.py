@@ -287,7 +287,7 @@ def concatenate(tensors: Sequence[Node], dim: int = 0) -> Node:
         tensors = [part for part in tensors if part.ndim != 1 or known.pin(part.shape[0])]
     first = tensors[0]
     axis = axis_of(dim, first.ndim)
-    known.joins_channels |= axis == 1
+    known.joins_channels |= axis == 1 and first.ndim >= 4
     for part in tensors:
         if known.hint(with_size(part.shape, axis, 0)) != known.hint(with_size(first.shape, axis, 0)):
             listed = " and ".join(str(list(known.hint(node.shape))) for node in (first, part))

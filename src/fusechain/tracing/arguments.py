@@ -115,12 +115,14 @@ class Arguments:
         """Check what a plan's check of the strides passes over, where the layout of a result can depend on it."""
         known = sizes.current()
         for operand, proxy in zip(self.operands, self.proxies):
-            shape, x = known.hint(operand.node.shape), operand.variable
-            if len(shape) == proxy.ndim and len(shape) in IMAGE_AXES:
-                is_asked = self.has_images or known.joins_channels or shape[-1] == 1
-                if is_asked or may_be_channels_last(shape, proxy.real_strides):
-                    own = f"{self.code.constant(pattern, 'pattern')}({x}.shape, {x}.stride())"
-                    self.code.require(f"{own} == {pattern(shape, proxy.real_strides)}")
+            shape = known.hint(operand.node.shape)
+            if len(shape) != proxy.ndim or len(shape) not in IMAGE_AXES:
+                continue
+            if self.has_images or may_be_channels_last(shape, proxy.real_strides):
+                own = f"{self.code.constant(_pattern_of)}({operand.variable})"
+                self.code.require(f"{own} == {pattern(shape, proxy.real_strides)}")
+            elif known.joins_channels or shape[-1] == 1:  # With one channel or pixel, any strides pass for contiguous.
+                self.code.require(f"not {self.code.constant(_may_be_channels_last)}({operand.variable})")
 
     def on_device(self, used: Collection[Node]) -> list[Input]:
         """The operands, with those on the host copied to the device. One that was only read as numbers is left out."""
@@ -179,7 +181,8 @@ class Arguments:
             if any(same_view(tensor, other) for other in self._merged) and same_view(tensor, operand.tensor):
                 first = operand.variable
                 self.code.require(f"{variable} is {first} or {self.code.constant(same_view)}({variable}, {first})")
-                return Proxy.of(proxy.memory, (), proxy.strides, tensor.requires_grad) if asks_identity else proxy
+                twin = Proxy.of(proxy.memory, (), proxy.strides, tensor.requires_grad, proxy.real_strides)
+                return twin if asks_identity else proxy
         return None
 
     def _operand(self, tensor: torch.Tensor, variable: str, name: str) -> Proxy:
@@ -207,9 +210,7 @@ class Arguments:
             value = complex_numbers.from_pairs(node)
             memory, layout = Memory(value, self.device, twin=(memory, node)), strides.dense(value.shape)
         self.operands.append(Input(variable, tensor, node))
-        self.proxies.append(Proxy.of(memory, (), layout, tensor.requires_grad))
-        if not is_complex:
-            self.proxies[-1].real_strides = steps
+        self.proxies.append(Proxy.of(memory, (), layout, tensor.requires_grad, () if is_complex else steps))
         return self.proxies[-1]
 
     def _host_scalar(self, tensor: torch.Tensor, variable: str, name: str) -> Proxy:
@@ -251,5 +252,20 @@ def example_value(size: Any) -> int:
 
 
 def order_of(tensor: torch.Tensor) -> Order:
-    """That of its axes in memory. It adds no guard for open sizes."""
-    return strides.memory_order(*(list(map(example_value, each)) for each in (tensor.shape, tensor.stride())))
+    """That of its axes in memory."""
+    return strides.memory_order(*_shape_and_strides(tensor))
+
+
+def _pattern_of(tensor: torch.Tensor) -> Any:
+    return pattern(*_shape_and_strides(tensor))
+
+
+def _may_be_channels_last(tensor: torch.Tensor) -> bool:
+    return may_be_channels_last(*_shape_and_strides(tensor))
+
+
+def _shape_and_strides(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """It adds no guard for a compiler's open sizes."""
+    if type(tensor) in PLAIN:
+        return tensor.shape, tensor.stride()
+    return tuple(map(example_value, tensor.shape)), tuple(map(example_value, tensor.stride()))

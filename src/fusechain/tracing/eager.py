@@ -98,7 +98,7 @@ def _real_layout(proxy: Proxy) -> tuple[Sequence[int], ...]:
     return pattern(known.hint(proxy.node.shape), proxy.real_strides)
 
 
-def order_of(example: Tensor, shape: Sequence[int]) -> Order:
+def order_like(example: Tensor, shape: Sequence[int]) -> Order:
     """That of the result for which it stands. Axes of size 1 have no place in memory, so they keep their own."""
     shape = list(map(max, example.shape, shape))
     steps = resized(example.shape, example.stride(), shape)

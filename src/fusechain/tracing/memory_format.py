@@ -22,12 +22,17 @@ def may_be_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def resized(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> tuple[int, ...]:
-    """Strides for another shape, in the same order. They leave a gap, or fall short, wherever these do."""
+    """Strides for another shape, in the same order. They leave a gap, or fall short, wherever these do.
+
+    For the shape (3, 8, 5), the strides (100, 1, 8) leave a gap outside the 40 inner elements. For (2, 2, 2), they
+    become (5, 1, 2).
+    """
     new, span, new_span = [0] * len(shape), 1, 1
     inner, new_inner = 0, 0  # The strides of the axis before.
     for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis] > 1, -axis)):
         if stride := strides[axis]:
-            new[axis] = max(new_span + (stride > span) - (stride < span), new_inner + (stride > inner))
+            gap = (stride > span) - (stride < span)  # 1, 0 or -1.
+            new[axis] = max(new_span + gap, new_inner + (stride > inner))
             inner, new_inner = stride, new[axis]
             span, new_span = inner * max(shape[axis], 1), new_inner * max(new_shape[axis], 1)
     return tuple(new)

@@ -129,10 +129,10 @@ class Proxy(torch.Tensor):
     _seen: tuple[Node, Node]
 
     @staticmethod
-    def of(memory: Memory, path: Path, strides: Strides, tracked: bool) -> Proxy:
+    def of(memory: Memory, path: Path, strides: Strides, tracked: bool, real_strides: tuple[int, ...] = ()) -> Proxy:
         proxy = _BLANK.as_subclass(Proxy)
         proxy.memory, proxy.path, proxy.strides, proxy.tracked = memory, path, strides, tracked
-        proxy.real_strides = sizes.current().hint(strides.steps)
+        proxy.real_strides = real_strides or sizes.current().hint(strides.steps)
         memory.tracked |= tracked
         proxy._seen = (memory.value, follow(path, memory.value))
         return proxy

@@ -199,11 +199,10 @@ class Tracer(TorchFunctionMode):
         tracked &= decomposition.kind != "factory"
         memory = Memory(node, self.device)
         shape = sizes.current().hint(node.shape)
-        order = None if example is None else eager.order_of(example, shape)
+        order = None if example is None else eager.order_like(example, shape)
         if decomposition.kind in ("view", "maybe view") and not (moves and operands[0].device != self.device):
             source = operands[0]
-            if (view := self._view(node, decomposition, source, tracked)) is not None:
-                view.real_strides = view.real_strides if example is None or view is source else example.stride()
+            if (view := self._view(node, decomposition, source, tracked, example)) is not None:
                 return view
             memory.copy_of = source.memory if not isinstance(node, Gather) else None
             is_part = (
@@ -228,11 +227,12 @@ class Tracer(TorchFunctionMode):
             memory.value = replace(memory.value, label=label)
         layout = strides.dense(node.shape, order)
         memory.order = layout.order
-        proxy = Proxy.of(memory, (), layout, tracked)
-        proxy.real_strides = proxy.real_strides if example is None else resized(example.shape, example.stride(), shape)
-        return proxy
+        real_strides = () if example is None else resized(example.shape, example.stride(), shape)
+        return Proxy.of(memory, (), layout, tracked, real_strides)
 
-    def _view(self, node: Node, decomposition: Decomposition, source: Proxy, tracked: bool) -> Proxy | None:
+    def _view(
+        self, node: Node, decomposition: Decomposition, source: Proxy, tracked: bool, example: Any
+    ) -> Proxy | None:
         """The result, if it certainly shares the memory of `source`."""
         known = sizes.current()
         resolve = known.resolve
@@ -252,7 +252,8 @@ class Tracer(TorchFunctionMode):
             if found is None and strides.of_view(step, layout, known.hint) is None:
                 raise RuntimeError("this view needs other strides than the tensor has; use reshape")
             layout = found or strides.dense(step.shape)
-        return Proxy.of(source.memory, source.path + path, layout, tracked) if path else None
+        real_strides = () if example is None else example.stride()
+        return Proxy.of(source.memory, source.path + path, layout, tracked, real_strides) if path else None
 
 
 def _is_image_view(result: Any, source: Proxy) -> bool:
