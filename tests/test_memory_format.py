@@ -57,6 +57,7 @@ LAYOUTS = [
     lambda x: channels_last(x)[0][None],
     lambda x: channels_last(x).view(x.shape),
     lambda x: channels_last(x)[:, :, ::2],
+    lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
 ]
 
 
@@ -128,3 +129,23 @@ def test_images_of_open_sizes_under_torch_compile_and_export(layout, kernels):
         assert_alike(compiled(*args), eager(chain, *args))
         assert_alike(exported(*args), eager(chain, *args))
     assert len(graphs) == 1 and len(kernels) == 4
+
+
+def test_a_view_that_only_a_size_of_one_allows_isnt_taken_for_contiguous(kernels):
+    def chain(x):
+        return x.view(x.shape[0], -1, x.shape[-1]).contiguous() + 1
+
+    x = whole_numbers(4, 1, 2, 5).mT
+    assert_alike(fc.fuse(chain)(x), eager(chain, x))
+    assert kernels
+
+
+def test_a_copy_of_such_a_view_isnt_taken_for_the_argument(kernels):
+    @fc.fuse
+    def chain(x, lengths):
+        return x[:, : lengths[0]].view(-1, x.shape[-1]).contiguous().add_(1)
+
+    x = torch.zeros(2, 3, 4, device=DEVICE)
+    with pytest.raises(fc.UnsupportedError, match="a view or a copy"):
+        chain(x, [3])  # Eager PyTorch changes `x` with this length, and a copy with a length of 1.
+    assert not x.any()

@@ -17,8 +17,8 @@ IMAGE_AXES = (4, 5)
 def may_be_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     if len(shape) not in IMAGE_AXES:
         return False
-    # Two axes have the same stride only if one has size 1. It then counts as the inner one.
-    return 0 < strides[1] < strides[-1] or (strides[1] == strides[-1] and shape[1] == 1 < max(shape[2:]))
+    # With one channel or a width of 1, the two strides can be equal. With one pixel too, that is a contiguous table.
+    return 0 < strides[1] < strides[-1] or (0 < strides[1] == strides[-1] and max(shape[2:]) > 1)
 
 
 def resized(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> tuple[int, ...]:

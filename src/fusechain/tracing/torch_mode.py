@@ -234,8 +234,7 @@ class Tracer(TorchFunctionMode):
         self, node: Node, decomposition: Decomposition, source: Proxy, tracked: bool, example: Any
     ) -> Proxy | None:
         """The result, if it certainly shares the memory of `source`."""
-        known = sizes.current()
-        resolve = known.resolve
+        resolve = sizes.current().resolve
         is_packed = isinstance(node, Copy) and node.is_contiguous and node.operands[0] is source.node
         if decomposition.kind == "maybe view" and (
             node is source.node
@@ -249,11 +248,17 @@ class Tracer(TorchFunctionMode):
             found = strides.of_view(step, layout, resolve)
             if found is None and decomposition.kind == "maybe view":
                 return None
-            if found is None and strides.of_view(step, layout, known.hint) is None:
-                raise RuntimeError("this view needs other strides than the tensor has; use reshape")
-            layout = found or strides.dense(step.shape)
+            layout = found or _as_in_this_call(step, layout)
         real_strides = () if example is None else example.stride()
         return Proxy.of(source.memory, source.path + path, layout, tracked, real_strides) if path else None
+
+
+def _as_in_this_call(view: Node, source: Strides) -> Strides:
+    """For a `view` that only some sizes allow. Its strides become symbols, so that it never passes for contiguous."""
+    known = sizes.current()
+    if (found := strides.of_view(view, source, known.hint)) is None:
+        raise RuntimeError("this view needs other strides than the tensor has; use reshape")
+    return Strides(tuple(step and known.new(known.hint(step)) for step in found.steps), found.order)
 
 
 def _is_image_view(result: Any, source: Proxy) -> bool:
