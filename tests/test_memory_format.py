@@ -131,6 +131,17 @@ def test_images_of_open_sizes_under_torch_compile_and_export(layout, kernels):
     assert len(graphs) == 1 and len(kernels) == 4
 
 
+@pytest.mark.parametrize("axes", [(None,), (None, slice(None), None)], ids=["an image", "one frame"])
+def test_what_the_caller_makes_of_a_result_lies_as_eagers(axes, kernels):
+    def chain(x):
+        return x / 4 + 1
+
+    x = whole_numbers(3, 5, 4).permute(2, 0, 1)[axes]
+    found, expected = (F.pad(y, (1, 1)) for y in (fc.fuse(chain)(x), chain(x)))
+    assert_alike(found, expected)
+    assert kernels
+
+
 def test_a_view_that_only_a_size_of_one_allows_isnt_taken_for_contiguous(kernels):
     def chain(x):
         return x.view(x.shape[0], -1, x.shape[-1]).contiguous() + 1

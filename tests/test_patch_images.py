@@ -206,6 +206,21 @@ def test_a_result_lies_as_eagers_where_a_size_is_one(name):
         assert found[0] == found[1] and report.fused
 
 
+@torch.no_grad()
+def test_a_layout_after_a_capture_is_eagers_at_a_batch_of_one_and_of_more():
+    class Block(nn.Conv2d):
+        def forward(self, x):
+            h = (x.flatten(2).mT * 2).contiguous().mT.reshape(x.shape) + x  # As after a VAE's attention.
+            return h + super().forward(x).tanh()
+
+    model = ready(Block(4, 4, 3, padding=1), BF16)
+    report = fc.patch(model)
+    for size in [(1, 2, 3), (2, 2, 3), (1, 4, 3), (3, 4, 5)]:
+        x = randn(size[0], 4, *size[1:])
+        found, expected = (F.pad(y, (1, 1)) for y in (model(x), eager(model, x)))
+        assert found.stride() == expected.stride() and report.fused
+
+
 def test_gradients_lie_as_their_weights_and_an_input_may_change_after_its_padding():
     class Padded(nn.Conv2d):
         def forward(self, x):

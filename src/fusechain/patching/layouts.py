@@ -21,9 +21,11 @@ from ..graph.tree import map_leaves, tensors_in
 from ..internals import pytorch
 from ..internals.dynamo import set_value, value_of
 from ..tracing.arguments import example_value
-from .roles import Operation, Role, adopted, example, is_known, is_ordinary, name_of
+from ..tracing.memory_format import exact_order, may_be_channels_last
+from .roles import Operation, Role, adopted, example, is_known, is_ordinary, name_of, symbol_of
 
 COPIES_BY_LAYOUT = ("reshape", "reshape_as", "flatten", "contiguous")
+_RESHAPES = ("view", "view_as", "reshape", "reshape_as", "unflatten")
 
 
 def eager_orders(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Order]:
@@ -44,13 +46,23 @@ def eager_orders(operations: Mapping[fx.Node, Operation]) -> dict[fx.Node, Order
             # One that can't run, such as dropout, keeps its input's layout if it does so for fake tensors.
             is_alike = found[node] == map_leaves(_outline, value_of(first))
             found[node] = answers[key] or found[first if is_alike else node]
-    return {node: memory_order(x.shape, x.strides) for node, x in found.items() if isinstance(x, _Outline)}
+        if name_of(node) in _RESHAPES and isinstance(x := found[node], _Outline) and x.may_be_channels_last:
+            bool(value_of(node).shape[0] == 1)  # Dynamo guards this, as a reshape gives a batch of one another stride.
+    return {node: _order(x, value_of(node)) for node, x in found.items() if isinstance(x, _Outline)}
+
+
+def _order(eager: _Outline, fake: Tensor) -> Order:
+    """Later layouts can depend on where an image's axes of size 1 lie, if those are sure to stay so."""
+    ones = [symbol_of(size) for size, value in zip(fake.shape, eager.shape) if value == 1]
+    is_exact = eager.may_be_channels_last and all(eager.strides) and all(size == 1 for size in ones)
+    return (exact_order if is_exact else memory_order)(eager.shape, eager.strides)
 
 
 def put_back(node: fx.Node, eager: Tensor, order: Order) -> None:
     """From now on, the node's users read a copy that lies in memory as `eager` does, in this `order`."""
     users, add = list(node.users), adder(node)
-    method = "clone" if name_of(node) in COPIES_BY_LAYOUT else "contiguous"
+    # `contiguous` would leave the strides of axes of size 1 as they are.
+    method = "clone" if name_of(node) in COPIES_BY_LAYOUT or order[0] else "contiguous"
     with node.graph.inserting_before(node.next):
         is_plain = order == tuple(range(eager.ndim))
         result = add(method, node if is_plain else add("permute", node, order), memory_format=torch.contiguous_format)
@@ -74,6 +86,10 @@ class _Outline:
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+
+    @property
+    def may_be_channels_last(self) -> bool:
+        return may_be_channels_last(self.shape, self.strides)
 
     @property
     def span(self) -> int:

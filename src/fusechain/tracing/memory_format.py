@@ -21,6 +21,11 @@ def may_be_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return 0 < strides[1] < strides[-1] or (0 < strides[1] == strides[-1] and max(shape[2:]) > 1)
 
 
+def exact_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The axes from the outermost in memory, with those of size 1 where their strides put them."""
+    return tuple(sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] <= 1, axis)))
+
+
 def resized(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> tuple[int, ...]:
     """Strides for another shape, in the same order. They leave a gap, or fall short, wherever these do.
 
@@ -29,10 +34,12 @@ def resized(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[in
     """
     new, span, new_span = [0] * len(shape), 1, 1
     inner, new_inner = 0, 0  # The strides of the axis before.
-    for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis] > 1, -axis)):
+    for axis in reversed(exact_order(shape, strides)):
         if stride := strides[axis]:
-            gap = (stride > span) - (stride < span)  # 1, 0 or -1.
-            new[axis] = max(new_span + gap, new_inner + (stride > inner))
+            if stride >= span:
+                new[axis] = new_span + (stride > span)
+            else:  # It falls short of the span within it, as after a slice with a step.
+                new[axis] = max(new_span - 1, new_inner + (stride > inner))
             inner, new_inner = stride, new[axis]
             span, new_span = inner * max(shape[axis], 1), new_inner * max(new_shape[axis], 1)
     return tuple(new)

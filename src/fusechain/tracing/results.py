@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
-from ..graph import sizes
+from ..graph import sizes, strides
 from ..graph.chain import Store, topological
 from ..graph.errors import UnsupportedError
+from ..graph.expr import Order
 from ..graph.nodes import Buffer, Detach, Expand, Node, Slice, buffer
 from ..graph.tree import leaves, map_leaves
 from ..steps import casts
 from . import numbers
+from .memory_format import exact_order, may_be_channels_last
 from .proxy import Memory, Path, Proxy, follow
 
 
@@ -53,7 +55,7 @@ class Results:
             raise UnsupportedError(f"{self._name} returns a tensor on the host; compute it outside the function")
         if not self._is_shared(_original(leaf).memory):
             if id(leaf) not in self._buffers:
-                self._allocate(id(leaf), leaf.node, leaf.strides.order)
+                self._allocate(id(leaf), leaf.node, _order_of(leaf))
             return self._buffers[id(leaf)]
         self.has_feeding_view |= bool(leaf.path and leaf.tracked and self._feeds_another(leaf))
         return self._view(leaf)
@@ -76,7 +78,7 @@ class Results:
             self._buffers[memory] = memory.buffer
         return follow(proxy.path, memory.buffer or self._buffers[memory])
 
-    def _allocate(self, key: Any, value: Node, order: tuple[int, ...]) -> None:
+    def _allocate(self, key: Any, value: Node, order: Order) -> None:
         self._buffers[key] = buffer(
             f"out_{len(self._buffers) + 1}" if self._buffers else "out", value.shape, value.dtype, order
         )
@@ -85,6 +87,21 @@ class Results:
     def _feeds_another(self, view: Proxy) -> bool:
         computed = [other.node for other in self._proxies if other.tracked and other.memory is not view.memory]
         return view.node in topological(computed, lambda node: () if isinstance(node, Detach) else node.operands)
+
+
+def _order_of(result: Proxy) -> Order:
+    """What the caller does with an image can depend on the strides of its axes of size 1, so they are eager's too."""
+    known, real = sizes.current(), result.real_strides
+    shape, order = known.hint(result.node.shape), result.strides.order
+    if not (may_be_channels_last(shape, real) and all(real) and all(shape)):
+        return order
+    exact = exact_order(shape, real)
+    if strides.dense(shape, exact).steps == strides.dense(shape, order).steps:
+        return order
+    for size, value in zip(result.node.shape, shape):
+        if value == 1:
+            known.pin(size)
+    return exact
 
 
 def _original(proxy: Proxy) -> Proxy:
