@@ -212,6 +212,9 @@ class Interpreter:
         patch.setattr(InterpreterBuilder, "cast_impl", _cast(InterpreterBuilder.cast_impl))
         patch.setattr(InterpreterBuilder, "create_fma", _fma)
         patch.setattr(InterpreterBuilder, "create_dot", _dot)
+        # As on a GPU, these drop a NaN. Triton 3.6's interpreter keeps it.
+        patch.setattr(InterpreterBuilder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
+        patch.setattr(InterpreterBuilder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
         patch.setattr(InterpreterBuilder, "binary_op", _typed(InterpreterBuilder.binary_op))
         for name in ("create_masked_load", "create_masked_store"):
             patch.setattr(InterpreterBuilder, name, self._checked(getattr(InterpreterBuilder, name)))

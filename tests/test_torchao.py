@@ -50,7 +50,7 @@ def test_each_activation_is_quantised_once_in_the_chain_that_makes_it(quantized,
     model, calls = quantized(scheme), [tokens(2, 10), tokens(3, 4)]
     expected, report = [model(**inputs).logits for inputs in calls], fc.patch(model)
     assert_near(model(**calls[0]).logits, expected[0])
-    assert count(report, "amax") == (0 if "weights" in scheme else 4), report
+    assert count(report, "amax") == (0 if "weights" in scheme else 5), report  # The head's is the fifth.
     assert not any("scheme" in entry.reason for entry in report.unfused), report
     assert_near(model(**calls[1]).logits, expected[1])
 
@@ -91,13 +91,30 @@ def test_open_sizes_and_a_transposed_input(quantized, scheme):
 
 
 @torch.no_grad()
+def test_a_layer_before_the_blocks_is_fused_too(quantized):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            inner = quantized("fp8 by row").model.layers[0]
+            self.embed, self.blocks = inner.self_attn.q_proj, torch.nn.ModuleList([inner.mlp])
+
+        def forward(self, x):
+            return self.blocks[0](self.embed(x))
+
+    model, x = Model(), randn(20, 64)
+    report = fc.patch(model)
+    assert_near(model(x), eager(model, x))
+    assert count(report, "amax") == 3, report
+
+
+@torch.no_grad()
 def test_lora_on_top(quantized):
     model, inputs = quantized("fp8 by row"), tokens(2, 10)
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     model = peft.get_peft_model(model, config)
     expected, report = model(**inputs).logits, fc.patch(model)
     assert_near(model(**inputs).logits, expected)
-    assert count(report, "amax") == 4, report
+    assert count(report, "amax") == 5, report
 
 
 @torch.no_grad()

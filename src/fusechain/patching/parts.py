@@ -17,7 +17,7 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 class Part(enum.Enum):
     MAIN = "a block, or a module larger than all blocks"
-    MINOR = "captured only if it follows the blocks, as the last norm does"
+    MINOR = "captured only if it follows the blocks, as the last norm does, or if it is quantised"
     PLAIN = "not captured"
 
 
@@ -35,6 +35,11 @@ def parts_of(model: nn.Module, report: Report) -> dict[nn.Module, Part]:
 def stacks_in(module: nn.Module) -> set[str]:
     """The names of the children that hold blocks."""
     return {name for name, child in module.named_children() if any(map(_is_stack, child.modules()))}
+
+
+def is_quantized(module: nn.Module) -> bool:
+    """Whether it has a weight of torchao's. Left to torchao, each such layer takes a dozen launches."""
+    return any(type(weight).__module__.startswith("torchao.") for weight in module.parameters())
 
 
 def _units(
@@ -56,7 +61,7 @@ def _units(
         yield module, Part.PLAIN
         for child in module.children():
             yield from _units(child, report, is_block=False)
-    elif is_users(type(module)) or _has_children(module):  # One of PyTorch's layers is one kernel already.
+    elif is_users(type(module)) or _has_children(module) or is_quantized(module):  # Other layers are one kernel.
         yield module, Part.MAIN if is_block else Part.MINOR
 
 

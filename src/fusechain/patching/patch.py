@@ -22,7 +22,7 @@ from ..tracing.closure_scan import is_users
 from . import handover, kv_cache, loops, losses, replay, wrappers
 from .definitions import Definitions
 from .first_calls import FirstCalls
-from .parts import Part, parts_of, stacks_in
+from .parts import Part, is_quantized, parts_of, stacks_in
 from .report import COMPILED, Report
 
 REDEFINITIONS = 8  # How often a model's methods may be replaced before it is left to PyTorch.
@@ -264,7 +264,7 @@ class _Call:
 
     def _first_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         owner, self._has_run = self.owner, True
-        if self.part is Part.MINOR and not owner.first_calls.has_run_block:
+        if self.part is Part.MINOR and not (owner.first_calls.has_run_block or is_quantized(module)):
             reason = "it prepares the blocks' inputs, which would gain too little for the time to compile"
             self.part, owner.report.uncaptured[f"{type(module).__name__}.forward"] = Part.PLAIN, reason
         with owner.first_calls.watching(self, module, self.part, is_root=module is owner.root()):

@@ -188,6 +188,11 @@ def _inverse(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _excess(estimate: tl.tensor, scale: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.fma(estimate, tl.where(scale == float("inf"), 0.0, scale), x * -1)
+
+
+@triton.jit
 def divide_by_bound(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """``x / scale`` for a positive scale that many values share, and that keeps the quotient from overflowing.
 
@@ -195,8 +200,7 @@ def divide_by_bound(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """
     inverse = _inverse(scale)
     estimate = x * inverse
-    excess = tl.fma(estimate, tl.where(scale == float("inf"), 0.0, scale), x * -1)
-    return tl.fma(excess, inverse * -1, estimate)
+    return tl.fma(_excess(estimate, scale, x), inverse * -1, estimate)
 
 
 @triton.jit
@@ -205,9 +209,13 @@ def divide_by_shared(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     # The reciprocal of a subnormal scale would overflow, and that of a huge one would lose bits.
     boost = tl.where(tl.abs(scale) < 1e-30, 4294967296.0, tl.where(tl.abs(scale) > 1e30, 0.25, 1.0))
     boost = tl.where(scale < 0, -boost, boost)
-    quotient = divide_by_bound(x * boost, scale * boost)
-    # An overflow or a zero scale makes the step give NaN, and the estimate is right as it is.
-    return tl.where(quotient == quotient, quotient, x * boost * _inverse(scale * boost))
+    x, scale = x * boost, scale * boost
+    inverse = _inverse(scale)
+    estimate = x * inverse
+    # After an overflow or for a zero scale, the estimate is right as it is, and any finite step leaves it so. These
+    # bounds drop a NaN too. A comparison would take a predicate for each value, and those spill.
+    excess = tl.minimum(tl.maximum(_excess(estimate, scale, x), -3e38), 3e38)
+    return tl.fma(excess, tl.minimum(inverse, 3e38) * -1, estimate)
 
 
 # The Newton step of `divide_by_bound`, four at a time. Unless each quotient reaches `least`, or is that of a zero, all

@@ -18,7 +18,8 @@ from ...graph import expr
 from ...graph.errors import UnsupportedError
 from ...graph.expr import Shape, Size
 from ...graph.nodes import Buffer, Step
-from ...steps.arithmetic import both, mul, where
+from ...steps.arithmetic import absolute, both, mul, where
+from ...steps.casts import convert
 from ...steps.views import quotient_step, remainder_step
 from .values import Address, Axis, Computed, Folded, Index, Position, Scalar, Value, axes_of, step_of
 
@@ -62,6 +63,8 @@ class Builder:
     def apply(self, step: Step, *operands: Value, dtype: torch.dtype | None = None) -> Value:
         if step is mul and isinstance(factor := operands[1], Scalar) and factor.number == 1:
             return operands[0]
+        if step is convert and _is_narrowed_magnitude(operands[0]) and dtype == torch.float32:
+            return operands[0].operands[0]
         return self.make(Computed, step, operands, dtype or operands[-1].dtype)
 
     def number(self, number: Any, dtype: torch.dtype = torch.int64) -> Value:
@@ -169,6 +172,14 @@ class Builder:
                     rest = tuple(term for term in offset.terms if term[0] not in (value, quotient))
                     offset = Index(rest, offset.offset) + Index(((value.operands[0], step),))
         return self.make(Address, buffer, point, offset, key=(buffer, point))
+
+
+def _is_narrowed_magnitude(value: Value) -> bool:
+    """Whether it is `abs` of a 16-bit value, done in fp32 and cast back. That cast rounds nothing."""
+    if not (value.dtype.is_floating_point and step_of(value) is convert and step_of(value.operands[0]) is absolute):
+        return False
+    widened = value.operands[0].operands[0]
+    return widened.dtype == torch.float32 and step_of(widened) is convert and widened.operands[0].dtype == value.dtype
 
 
 def _is_below(index: Index, size: Size) -> bool:
