@@ -49,10 +49,9 @@ def turned(chain: Chain, widest: int) -> set[Node]:
         return not any(map(is_transposed, topological(rest, lambda node: () if node is value else node.operands)))
 
     transposed = next(filter(is_transposed, chain.inputs), None)
-    if transposed is None or not any(
-        x.value.shape == shape and reductions[0] in topological([x.value]) for x in chain.stores
-    ):
-        return set()  # A chain that only reduces its rows reads them once as it is.
+    whole_rows = topological(store.value for store in chain.stores if store.value.shape == shape)
+    if transposed is None or reductions[0] not in whole_rows:  # A chain that only reduces its rows reads them once.
+        return set()
     # Of the values on the way to the first reduction, take the last that is as narrow as the stream.
     values = [x for x in topological(reductions[0].operands) if x.shape == shape and x.dtype == transposed.dtype]
     return set([x for x in values if _has_several_sources(x) and leaves_plain_rows(x)][-1:])

@@ -73,7 +73,7 @@ def _tiny_tensor(proxy: Proxy, shape: Sequence[int], steps: Sequence[int], devic
     return tensor if stored == list(shape) else tensor.expand(shape)
 
 
-def _general_layout(proxy: Proxy) -> tuple[Sequence[int], ...]:
+def _general_layout(proxy: Proxy) -> tuple[Sequence[int], Sequence[int]]:
     """A tiny shape and its strides, in the proxy's order. A size that may vary is 2, so the answer holds for all."""
     known = sizes.current()
     shape = known.resolve(proxy.node.shape) if proxy.ndim <= _MOST_AXES else known.hint(proxy.node.shape)
@@ -89,7 +89,7 @@ def has_real_layout(proxy: Any) -> bool:
     return is_ordered_so or may_be_channels_last(sizes.current().hint(proxy.node.shape), proxy.real_strides)
 
 
-def _real_layout(proxy: Proxy) -> tuple[Sequence[int], ...]:
+def _real_layout(proxy: Proxy) -> tuple[Sequence[int], Sequence[int]]:
     """The pattern in the traced call, with guards on the sizes."""
     known = sizes.current()
     for size in proxy.node.shape:

@@ -46,7 +46,7 @@ def resized(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[in
 
 
 @functools.lru_cache(1024)
-def pattern(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+def pattern(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """A shape with sizes of 2 at most, and its strides. PyTorch treats tensors of one pattern alike."""
     tiny = tuple(min(size, 2) for size in shape)
     return tiny, resized(shape, strides, tiny)
