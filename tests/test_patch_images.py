@@ -14,6 +14,7 @@ from test_patch import close
 from torch import nn
 
 import fusechain as fc
+from fusechain.graph.tree import map_leaves
 from fusechain.patching import convolutions
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -111,6 +112,58 @@ def test_a_resnet_keeps_its_gradients():
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
     model = ready(transformers.ResNetModel(config), FP32)
     assert fc.verify(model, randn(2, 3, 16, 16, dtype=FP32))
+
+
+def sdxl_unet():
+    blocks = {
+        "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
+        "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
+    }
+    sizes = {"block_out_channels": (8, 16), "layers_per_block": 1, "norm_num_groups": 4, "cross_attention_dim": 8}
+    added = {"addition_time_embed_dim": 4, "projection_class_embeddings_input_dim": 32}
+    model = diffusers.UNet2DConditionModel(
+        addition_embed_type="text_time", use_linear_projection=True, attention_head_dim=2, **blocks, **sizes, **added
+    )
+    conditions = {"text_embeds": randn(1, 8), "time_ids": randn(1, 6)}
+    return model, {
+        "sample": randn(1, 4, 4, 4),
+        "timestep": 10,
+        "encoder_hidden_states": randn(1, 3, 8),
+        "added_cond_kwargs": conditions,
+    }
+
+
+def from_transformers(kind, **sizes):
+    def make():
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+        return model, {"pixel_values": randn(2, 3, 16, 16)}
+
+    return make
+
+
+STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
+FURTHER = {
+    "sdxl": sdxl_unet,
+    "regnet": from_transformers("regnet", embedding_size=8, groups_width=4, **STAGES),
+    "bit": from_transformers("bit", embedding_size=8, num_groups=4, hidden_sizes=[32, 64], depths=[1, 1]),
+    "convnextv2": from_transformers("convnextv2", num_stages=2, **STAGES),
+    "poolformer": from_transformers("poolformer", num_encoder_blocks=2, **STAGES),
+    "focalnet": from_transformers("focalnet", embed_dim=8, focal_levels=[1, 1], focal_windows=[3, 3], **STAGES),
+}
+
+
+@pytest.mark.parametrize("name", FURTHER)
+@torch.no_grad()
+def test_further_convolutional_models(name, kernels):
+    torch.manual_seed(0)
+    model, inputs = FURTHER[name]()
+    model = ready(model, BF16).to(BF16)  # A batch norm's statistics too.
+    wide = map_leaves(lambda x: x.float() if torch.is_tensor(x) else x, inputs)
+    expected, exact = model(**inputs)[0], copy.deepcopy(model).float()(**wide)[0]
+    report = fc.patch(model)
+    assert_accurate(found := model(**inputs)[0], expected, exact)
+    assert found.stride() == expected.stride()
+    assert kernels and not report.unfused_blocks and report.fused_share > 0.5, report
 
 
 class Exposed(nn.Module):
